@@ -1,0 +1,1 @@
+"""The classic CNNs as an image-classification service."""

@@ -1,0 +1,1 @@
+"""Each public click command in these modules is a subcommand of `cnnreg`."""

@@ -1,0 +1,41 @@
+"""The `cnnreg` program."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+
+import click
+
+from cnnreg.cli import commands
+from cnnreg.errors import CnnregError
+
+INTERRUPTED = 130
+
+
+def _subcommands() -> Iterator[click.Command]:
+    for found in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+        members = vars(importlib.import_module(found.name)).values()
+        yield from (member for member in members if isinstance(member, click.Command))
+
+
+@click.group(commands=list(_subcommands()), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="cnnreg")
+def cli() -> None:
+    """Export, version and serve the classic CNNs.
+
+    Every option can be set in the environment too: --registry is CNNREG_REGISTRY.
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(cli(prog_name="cnnreg", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(INTERRUPTED)
+    except (CnnregError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_code if isinstance(error, CnnregError) else 1)

@@ -1,0 +1,36 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    """A click option that is also read from CNNREG_<FLAG>."""
+    variable = "CNNREG_" + flag.removeprefix("--").split("/")[0].replace("-", "_").upper()
+    return click.option(flag, *names, **{"envvar": variable, "show_default": True, **settings})
+
+
+def _parse_scales(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, ...]:
+    try:
+        return tuple(int(scale) for scale in (text or "").replace(",", " ").split())
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of whole numbers, such as 224,256,384") from None
+
+
+registry_option = option(
+    "--registry",
+    "location",
+    metavar="FOLDER|URL",
+    help="The registry: a folder or a database URL.  [default: in your data directory]",
+)
+json_option = option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+device_option = option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="Where to compute.")
+tta_option = option("--tta", metavar="PROTOCOL", help="The test-time protocol.  [default: the version's own]")
+scales_option = option(
+    "--scales", metavar="N,N…", callback=_parse_scales, help="Short sides for dense and multi-scale."
+)
+top_option = option("--top", type=click.IntRange(min=1), default=5, help="How many classes to report.")

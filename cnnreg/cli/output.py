@@ -1,0 +1,28 @@
+"""Results go to standard output, remarks to standard error."""
+
+from collections.abc import Iterable, Sequence
+
+import click
+
+SOME_RECORDS_FAILED = 3
+
+
+def print_json(result: object) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.encode(result))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def remark(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a file name or label can't drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

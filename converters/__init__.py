@@ -1,0 +1,1 @@
+"""From torch to ONNX: networks, weights, export and training."""

@@ -1,0 +1,1 @@
+"""Versioned models: an SQL index over content-addressed files."""

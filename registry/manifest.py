@@ -1,0 +1,79 @@
+"""What a version is. The service knows nothing about a model but its manifest.
+
+Every graph takes `pixels` (uint8 RGB, NHWC, any batch size) and normalises them itself.
+
+| File                 | Input size    | float32 outputs                                              |
+|----------------------|---------------|--------------------------------------------------------------|
+| `classifier.onnx`    | crop × crop   | `logits` [N, classes], `features` [N, F]                     |
+| `convolutional.onnx` | any, to scale | `score_map` [N, classes, y, x] of logits, its spatial mean   |
+|                      |               | `logits`, `features` [N, F], and after average pooling       |
+|                      |               | the unpooled `class_maps` [N, classes, y, x]                 |
+| `offset.onnx`        | any, to scale | `score_map` at the finer stride of OverFeat's offset pooling |
+
+Only `classifier.onnx` and its `logits` are always there.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT = 1
+
+CLASSIFIER = "classifier.onnx"
+CONVOLUTIONAL = "convolutional.onnx"
+OFFSET = "offset.onnx"
+WEIGHTS = "weights.safetensors"
+
+
+class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
+    """Resize the short side to `resize` (bilinear, antialiased), then cut squares of `crop`."""
+
+    resize: int
+    crop: int
+    # What the graphs do to pixels scaled to [0, 1]; one value each for a grey network.
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Grid(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a map's cells lie: cell i is centred on input pixel `centre + i * stride`."""
+
+    stride: int
+    centre: float
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the weights came from."""
+
+    kind: Literal["published", "file", "untrained", "trained", "imported", "quantized"]
+    source: str | None = None  # an address, or a file's base name
+    sha256: str | None = None
+    licence: str | None = None
+    parent: str | None = None  # an exact reference, such as "resnet18:1"
+
+
+class Blob(msgspec.Struct, frozen=True):
+    sha256: str
+    size: int
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    network: str  # a catalogue name, or "onnx" for an imported graph
+    network_options: dict[str, str] = {}  # such as {"shortcut": "A"}
+    preprocessing: Preprocessing
+    labels: tuple[str, ...]
+    synsets: tuple[str, ...] = ()  # WordNet ids, one per label, where the classes are ImageNet's
+    default_protocol: str = "center"
+    scales: tuple[int, ...] = ()  # the short sides that `multi-scale` uses unless told
+    score_grid: Grid | None = None  # of the convolutional graph's `score_map`
+    class_grid: Grid | None = None  # of its `class_maps`
+    origin: Origin
+    # Equal for versions made from the same inputs, so that making one again returns the first.
+    fingerprint: str | None = None
+    details: dict[str, Any] = {}  # by maker: "training", "quantization", "import"
+    files: dict[str, Blob] = {}  # filled in by the registry
+
+    @property
+    def trained(self) -> bool:
+        return self.origin.kind != "untrained"

@@ -1,0 +1,1 @@
+"""Everything that runs a registered version: inference, gRPC and batch scoring."""
