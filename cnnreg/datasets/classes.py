@@ -1,0 +1,77 @@
+"""From the classes that data names to a model's outputs. The order of folders never matters."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from cnnreg.datasets.samples import Sample
+from cnnreg.errors import InputError, listing
+
+_WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")
+
+
+def class_names(samples: Iterable[Sample]) -> tuple[str, ...]:
+    """Labels for a new model, sorted. "Cat" and "cat" are one class, under its commoner spelling."""
+    names: dict[str, str] = {}
+    for label, _ in Counter(sample.label for sample in samples).most_common():
+        names.setdefault(_key(label), label)
+    order = sorted(names, key=lambda key: (0, int(key), "") if _is_number(key) else (1, 0, key))
+    return tuple(names[key] for key in order)
+
+
+def match_classes(samples: Sequence[Sample], labels: Sequence[str], synsets: Sequence[str] = ()) -> list[int]:
+    """Each sample's index in `labels`: by name, by synset id, or by the index that it states."""
+    matcher = _Matcher(labels, synsets)
+    found = {label: matcher.candidates(label) for label in dict.fromkeys(sample.label for sample in samples)}
+    if unknown := [label for label, indices in found.items() if not indices]:
+        raise InputError(
+            f"the data has classes that the model lacks: {listing(map(repr, unknown), 5)}. "
+            f"Name each by one of its labels ({listing(map(repr, labels), 10)}), a synset id or an index"
+        )
+    for label, indices in found.items():
+        if len(indices) > 1:
+            raise InputError(
+                f"{label!r} could be class {' or '.join(map(str, indices))}; give its index instead"
+            )
+    return [found[sample.label][0] for sample in samples]
+
+
+class _Matcher:
+    def __init__(self, labels: Sequence[str], synsets: Sequence[str]) -> None:
+        self._exact = _indices((label, index) for index, label in enumerate(labels))
+        self._names = _indices((_key(label), index) for index, label in enumerate(labels))
+        self._synsets = _indices((synset, index) for index, synset in enumerate(synsets))
+        # ImageNet's names come short ("tench") or with their synonyms ("tench, Tinca tinca").
+        self._short_names = _indices(
+            (_key(label.partition(",")[0]), index) for index, label in enumerate(labels) if synsets
+        )
+        # Where labels are themselves numbers, a number is a name: taking it for an index would shift classes.
+        self._index_limit = 0 if any(map(_is_number, self._names)) else len(labels)
+
+    def candidates(self, label: str) -> list[int]:
+        key = _key(label)
+        return (
+            self._exact.get(label)
+            or self._names.get(key)
+            or self._synsets.get(key[:9])
+            or self._short_names.get(key.partition(",")[0])
+            or ([int(key)] if _is_number(key) and int(key) < self._index_limit else [])
+        )
+
+
+def _indices(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
+    indices = defaultdict(list)
+    for name, index in pairs:
+        indices[name].append(index)
+    return indices
+
+
+def _key(label: str) -> str:
+    """Ignore what file systems and spreadsheets change: case, accents' encoding, underscores, "07", "7.0"."""
+    key = " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(key)) else key
+
+
+def _is_number(key: str) -> bool:
+    return bool(_WHOLE_NUMBER.fullmatch(key))

@@ -1,0 +1,48 @@
+"""What every layout of labelled data is read into."""
+
+import hashlib
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnreg.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    source: str  # a file's path, or "FILE#ROW" for a row of an IDX file
+    label: str  # the class as the data spells it; empty in an unlabelled folder
+    pixels: NDArray[np.uint8] | None = field(default=None, compare=False, repr=False)  # of an IDX row
+
+    def read(self) -> bytes:
+        """The encoded image."""
+        if self.pixels is not None:
+            file = io.BytesIO()
+            Image.fromarray(self.pixels).save(file, "BMP")
+            return file.getvalue()
+        try:
+            return Path(self.source).read_bytes()
+        except OSError as error:
+            raise InputError(f"can't be read: {error.strerror}") from None
+
+    def digest(self) -> int:
+        """64 bits of the content's SHA-256: equal for identical files, whatever their names."""
+        content = self.read() if self.pixels is None else self.pixels.tobytes()
+        return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Data that comes undivided is all in `train`."""
+
+    train: list[Sample]
+    val: list[Sample] = field(default_factory=list)
+    test: list[Sample] = field(default_factory=list)
+
+    @property
+    def for_evaluation(self) -> list[Sample]:
+        return self.test or self.val or self.train

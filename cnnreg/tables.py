@@ -1,0 +1,138 @@
+"""Lists of images as people save them: one path a line, or a table with a column of paths."""
+
+import csv
+import io
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+from cnnreg.errors import InputError
+
+_SUFFIX = r"\.(?:jpe?g|jpe|jfif|mpo|png|gif|bmp|tiff?|webp|hei[cf]|hif|avifs?)"
+_IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
+_IMAGE_CELL = re.compile(_SUFFIX + r'(?:"?\s*?(?P<separator>[,;\t|])|"?\s*$|"?(?P<space> ))', re.IGNORECASE)
+_PATH_COLUMNS = (
+    *("filepath", "imagepath", "imgpath", "path", "file", "filename"),
+    *("imagefile", "imagename", "image", "img", "photo", "source", "uri", "url"),
+)
+_SEPARATORS = ",;\t|"
+_LINES_INSPECTED = 100
+_LONGEST_LINE = 1 << 17
+
+
+class Row(NamedTuple):
+    line: int
+    path: str  # as written, but with forward slashes; empty if the cell is
+    cells: list[str]
+
+
+def is_image_name(name: str) -> bool:
+    """Whether a file's name promises an image. Hidden files, such as macOS's `._cat.jpg`, don't."""
+    return bool(_IMAGE_NAME.search(name)) and not posixpath.basename(name).startswith(".")
+
+
+def beside(folder: str, path: str) -> str:
+    """Where a listed path leads: a relative one starts from `folder`, which holds the list."""
+    return path if "://" in path else posixpath.join(folder, path.removeprefix("./"))
+
+
+class Table:
+    """Streams the rows of a UTF-8 list, once. Its first lines settle the layout.
+
+    The header is optional if the paths come first. Titles above it, blank rows and repeats of it are
+    dropped. `name` is for messages.
+    """
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self.name = name
+        self.header: list[str] = []
+        self._separator: str | None = None  # None: a line is one cell, commas and all
+        self._lines = self._decode(file)
+        opening = list(islice(self._lines, _LINES_INSPECTED))
+        self._start, self.path_column = self._find_layout(opening)
+        self._lines = chain(opening[self._start :], self._lines)
+
+    def column(self, names: Iterable[str]) -> int | None:
+        """The column headed by the first of `names` (lower case, letters only) that is there."""
+        return _find_column(self.header, names)
+
+    def __iter__(self) -> Iterator[Row]:
+        for line, cells in self._split_rows():
+            if any(cells) and cells != self.header and not _is_comment(cells):
+                path = cells[self.path_column] if self.path_column < len(cells) else ""
+                yield Row(line, path.replace("\\", "/"), cells)
+
+    def _decode(self, file: IO[bytes]) -> Iterator[str]:
+        text = io.TextIOWrapper(file, encoding="utf-8-sig")
+        try:
+            for line in iter(partial(text.readline, _LONGEST_LINE), ""):
+                if "\0" in line or len(line) == _LONGEST_LINE:
+                    raise UnicodeError
+                yield line
+        except UnicodeError:
+            raise InputError(f"{self.name} is not a list in UTF-8 text; save it as CSV UTF-8") from None
+
+    def _find_layout(self, lines: Sequence[str]) -> tuple[int, int]:
+        """Set the separator and header; return the first line of data and the column of paths."""
+        first = next((at for at, line in enumerate(lines) if _IMAGE_CELL.search(line)), len(lines))
+        for at in reversed(range(first)):
+            separator = max(_SEPARATORS, key=lines[at].count)
+            cells = _split(lines[at], separator)
+            column = _find_column(cells, _PATH_COLUMNS)
+            images = _image_columns(lines[first : first + 1], separator)
+            if len(cells) > 1 and images and column not in images and _heads(cells, lines[first], separator):
+                column = images[0]
+            if column is not None:
+                self.header, self._separator = cells, separator if len(cells) > 1 else None
+                return at + 1, column
+        if first == len(lines):
+            return 0, 0
+        found = _IMAGE_CELL.search(lines[first])
+        assert found
+        if found["separator"] or not _IMAGE_NAME.search(lines[first].strip().rstrip('"')):
+            self._separator = found["separator"] or found["space"]
+        images = _image_columns([lines[first]], self._separator) if self._separator else []
+        return first, images[0] if images else 0
+
+    def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
+        if self._separator is None:
+            for line, text in enumerate(map(str.strip, self._lines), self._start + 1):
+                quoted = len(text) > 1 and text[0] == text[-1] == '"'
+                yield line, [text[1:-1].replace('""', '"') if quoted else text]
+            return
+        reader = csv.reader(self._lines, delimiter=self._separator, skipinitialspace=True, strict=True)
+        line = self._start + 1
+        try:
+            for cells in reader:
+                yield line, [cell.strip() for cell in cells]
+                line = self._start + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{self.name}, line {line}: {error}; check its quotation marks") from None
+
+
+def _split(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _find_column(header: Sequence[str], names: Iterable[str]) -> int | None:
+    headings = [re.sub("[^a-z]", "", cell.casefold()) for cell in header]
+    return next((headings.index(name) for name in names if name in headings), None)
+
+
+def _image_columns(lines: Collection[str], separator: str) -> list[int]:
+    return [
+        at for line in lines for at, cell in enumerate(_split(line, separator)) if _IMAGE_NAME.search(cell)
+    ]
+
+
+def _heads(cells: Sequence[str], first_row: str, separator: str) -> bool:
+    """Whether `cells` fit as a header, in whatever language. A title fills one cell; a header, several."""
+    return len(cells) == len(_split(first_row, separator)) and sum(map(bool, cells)) > 1
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    return cells[0].startswith("#") and not any(map(_IMAGE_NAME.search, cells))
