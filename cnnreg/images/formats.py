@@ -1,0 +1,74 @@
+"""The decoders that are enabled, and what their failures mean."""
+
+import functools
+import importlib
+import io
+import re
+import warnings
+from collections.abc import Callable
+
+from PIL import Image, ImageFile
+
+from cnnreg.errors import InputError
+from cnnreg.images.limits import MAX_PIXELS, TOO_MANY_PIXELS
+
+# By format: how its files begin, and their Pillow reader. Each is imported when its first file comes.
+_FORMATS = {
+    "JPEG": (rb"\xff\xd8\xff", "cnnreg.images.jpeg.Jpeg"),
+    "PNG": (rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin.PngImageFile"),
+    "WebP": (rb"RIFF....WEBP", "PIL.WebPImagePlugin.WebPImageFile"),
+    "AVIF": (rb"....ftyp(....){0,8}avi[fs]", "PIL.AvifImagePlugin.AvifImageFile"),
+    "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif.HeifImageFile"),
+    "TIFF": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin.TiffImageFile"),
+    "BMP": (rb"BM.{13}\0\0\0", "PIL.BmpImagePlugin.BmpImageFile"),
+    "GIF": (rb"GIF8[79]a", "PIL.GifImagePlugin.GifImageFile"),
+}
+_SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
+_OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
+
+# Damaged metadata beside sound pixels is common, and nothing that a user can act on.
+warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
+
+
+def identify(data: bytes) -> str:
+    for name, signature in _SIGNATURES.items():
+        if signature.match(data):
+            return name
+    raise InputError(f"not an image in a supported format ({', '.join(_FORMATS)})")
+
+
+def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
+    """Parse the header. Unlike `Image.open`, this tries no other decoder and keeps the cause of a failure."""
+    return _reader(format)(io.BytesIO(data))
+
+
+@functools.cache
+def _reader(format: str) -> Callable[[io.BytesIO], ImageFile.ImageFile]:
+    if format in ("WebP", "TIFF", "GIF"):
+        # These readers apply Pillow's global limit, which refuses at twice its value.
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    module, _, name = _FORMATS[format][1].rpartition(".")
+    reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), name)
+    return reader
+
+
+def truncated(format: str) -> InputError:
+    return InputError(f"the {format} file is truncated; copy or download it again")
+
+
+def corrupt(format: str, cause: object) -> InputError:
+    return InputError(
+        f"the {format} file is corrupt or of an unsupported kind: {' '.join(str(cause).split())}"
+    )
+
+
+def explain(format: str, error: Exception) -> InputError:
+    """Word a decoder's failure. On damaged bytes, decoders raise nearly every kind of exception."""
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, Image.DecompressionBombError):
+        return InputError(f"the image is {TOO_MANY_PIXELS}")
+    if _OUT_OF_DATA.search(str(error)):
+        return truncated(format)
+    return corrupt(format, str(error) or type(error).__name__)

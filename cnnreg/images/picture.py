@@ -1,0 +1,89 @@
+"""Decoding. Colour conversion and orientation wait until after the resize, where they cost little."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnreg.images import formats
+from cnnreg.images.colour import Conversion, flatten, to_srgb
+from cnnreg.images.header import Header, probe
+from cnnreg.images.jpeg import Jpeg
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Picture:
+    """A decoded image. `width` and `height` are the upright original's, even after a reduced decode."""
+
+    width: int
+    height: int
+    _stored: Image.Image
+    _reduction: int
+    _orientation: int
+    _to_srgb: Conversion | None
+
+    def resized(self, width: int, height: int) -> NDArray[np.uint8]:
+        """Upright sRGB, [height, width, 3], read-only. The filter is Pillow's antialiased bilinear."""
+        image = self._stored
+        size = self._as_stored(width, height)
+        if size != image.size or self._reduction > 1:
+            # A reduced decode rounds its size up, so its last row and column lie partly outside the picture.
+            right, bottom = self._as_stored(self.width, self.height)
+            box = (0, 0, right / self._reduction, bottom / self._reduction)
+            image = image.resize(size, Image.Resampling.BILINEAR, box)
+        if self._to_srgb:
+            image = self._to_srgb(image)
+        elif image.mode != "RGB":
+            image = image.convert("RGB")
+        if self._orientation != 1:
+            image = image.transpose(_UPRIGHT[self._orientation])
+        return np.asarray(image)
+
+    def pixels(self) -> NDArray[np.uint8]:
+        return self.resized(self.width, self.height)
+
+    def _as_stored(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self._orientation > 4 else (width, height)
+
+
+def read_image(data: bytes | Header, largest_scale: int | None = None) -> Picture:
+    """Decode an image, or the first frame of several. Raises InputError.
+
+    `largest_scale` is the largest short side to be asked for. A JPEG far larger decodes at reduced size.
+    """
+    header = data if isinstance(data, Header) else probe(data)
+    reduction = header.reduction(largest_scale)
+    try:
+        image, profile = _decode(header, reduction)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise formats.explain(header.format, error) from None
+    conversion = to_srgb(profile, image.mode)
+    return Picture(header.width, header.height, image, reduction, header.orientation, conversion)
+
+
+def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
+    file = header.take_file()
+    profile = file.info.get("icc_profile")
+    if isinstance(file, Jpeg):
+        return file.decode(reduction), profile
+    if header.format == "PNG":
+        formats.open_file("PNG", header.data).verify()  # decoding skips the pixels' checksums
+    file.load()
+    if file.size != (
+        (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
+    ):
+        raise formats.corrupt(header.format, "its header and its pixels disagree about the size")
+    return flatten(file), profile
