@@ -1,0 +1,115 @@
+"""From what users give as `--registry` to a database: all that differs between SQLite and PostgreSQL."""
+
+import re
+import sqlite3
+from pathlib import Path
+
+from sqlalchemy import URL, NullPool, create_engine, exc, make_url
+
+from cnnreg.errors import UnavailableError, UsageError
+
+INDEX_FILE = "cnnreg.db"
+LOCK_SECONDS = 60
+CONNECT_SECONDS = 5
+
+
+class SQLite:
+    """Keeps the rollback journal: unlike WAL, it lets readers work without write access."""
+
+    begin_reading = ("BEGIN",)
+    begin_writing = ("PRAGMA foreign_keys = ON", "BEGIN IMMEDIATE")
+
+    def __init__(self, file: Path) -> None:
+        self.file = file.expanduser().absolute()
+        self.folder = self.file.parent
+        self.url = URL.create("sqlite", database=str(self.file))
+        if self.folder.is_file():
+            raise UsageError(f"the registry {self} is a file: give a folder or a database URL")
+        self.engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
+
+    def __str__(self) -> str:
+        return str(self.folder if self.file.name == INDEX_FILE else self.file)
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self.file.as_uri()}?mode=rw"
+        return sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
+
+    def may_exist(self) -> bool:
+        return self.file.exists()
+
+    def create(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # Not touch(): closing a file drops the locks that other threads hold on it.
+            sqlite3.connect(self.file).close()
+        except (OSError, sqlite3.Error) as error:
+            raise UnavailableError(
+                f"can't create the registry {self}: {error}; choose another folder with --registry"
+            ) from None
+
+
+class PostgreSQL:
+    begin_reading = (
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+        f"SET LOCAL lock_timeout = '{CONNECT_SECONDS}s'",
+    )
+    begin_writing = (
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED",  # to see what the lock's last holder wrote
+        f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s'",
+        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'cnnreg')})",
+    )
+
+    def __init__(self, url: URL) -> None:
+        self._shown = URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+        timeouts = {
+            "connect_timeout": str(CONNECT_SECONDS),
+            "keepalives_idle": str(CONNECT_SECONDS),
+            "keepalives_interval": "1",
+            "tcp_user_timeout": str(2000 * CONNECT_SECONDS),
+        }
+        self.url = url.set(drivername="postgresql+psycopg", query={**timeouts, **url.query})
+        try:
+            self.engine = create_engine(self.url, pool_pre_ping=True, pool_timeout=LOCK_SECONDS)
+        except ImportError:
+            raise UsageError("a PostgreSQL registry needs a driver: pip install 'cnnreg[postgres]'") from None
+
+    def __str__(self) -> str:
+        return str(self._shown)
+
+    def may_exist(self) -> bool:
+        return True
+
+    def create(self) -> None:
+        """The database itself is its administrator's to create."""
+
+
+Backend = SQLite | PostgreSQL
+
+
+def backend_at(location: str | Path) -> Backend:
+    # A mistyped URL must not become a folder with a password in its name.
+    if not re.search(r"://|^\W*postgres(ql)?(\+\w+)?:|:[^/]*@|\bpassword\s*=", str(location), re.IGNORECASE):
+        return SQLite(Path(location, INDEX_FILE))
+    url = _parse(str(location).strip())
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        return PostgreSQL(url)
+    if url.get_backend_name() == "sqlite" and url.database:
+        return SQLite(Path(url.database))
+    raise UsageError(
+        f"{url.drivername}:// can't hold a registry: give a folder, or a postgresql:// URL "
+        "with CNNREG_BLOBS=s3://BUCKET for the files"
+    )
+
+
+def _parse(text: str) -> URL:
+    """No message here quotes the URL: where it is malformed, any part may be the password."""
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if url is None or (url.password is not None and text.count("@") > 1 + (url.username or "").count("@")):
+        raise UsageError(
+            "the registry's URL is malformed: write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+            "with any other @ as %40"
+        )
+    return url

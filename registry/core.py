@@ -1,0 +1,178 @@
+"""A registry: an index of versions, and the store that holds their files."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+from sqlalchemy import Connection, insert, select, update
+
+from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError, listing
+from cnnreg.registry import index
+from cnnreg.registry.backends import SQLite, backend_at
+from cnnreg.registry.blobs import FolderStore, Store
+from cnnreg.registry.database import Database
+from cnnreg.registry.manifest import Manifest
+from cnnreg.registry.records import Attachment, Route, Summary, Version
+from cnnreg.registry.references import Reference, check_name
+from cnnreg.registry.schema import attachments, now, settings
+
+
+class Registry:
+    """Thread-safe and picklable. Nothing is opened until needed, nor created until the first write.
+
+    `location` is a folder or a database URL; by default $CNNREG_REGISTRY, else in the user's data directory.
+    `blobs` (by default $CNNREG_BLOBS) tells a new PostgreSQL registry where to keep its files.
+    """
+
+    def __init__(self, location: str | Path | None = None, blobs: str | None = None) -> None:
+        location = (
+            location or os.getenv("CNNREG_REGISTRY") or platformdirs.user_data_path("cnnreg") / "registry"
+        )
+        self._backend = backend_at(location)
+        self._blobs = blobs or os.getenv("CNNREG_BLOBS")
+        self._store: Store | None = None
+        self.database = Database(self._backend)
+
+    def __str__(self) -> str:
+        """Where the registry is, without any password."""
+        return str(self._backend)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Registry, (self._backend.url.render_as_string(hide_password=False), self._blobs)
+
+    def close(self) -> None:
+        """Drop idle database connections."""
+        self._backend.engine.dispose()
+
+    def route(self, reference: str) -> Route:
+        """Where a reference leads now. Cheap enough to poll."""
+        parsed = Reference.parse(reference)
+        with self.database.reading() as connection:
+            return index.route(connection, parsed)
+
+    def resolve(self, reference: str) -> Version:
+        """The version that a reference names; under a canary, the stable one."""
+        return self.route(reference).stable
+
+    def find(self, name: str, fingerprint: str | None) -> Version | None:
+        check_name(name)
+        with self.database.reading() as connection:
+            return index.find(connection, name, fingerprint)
+
+    def versions(self, name: str | None = None, *, deleted: bool = False) -> list[Summary]:
+        """By name, then number; with `deleted`, those that can be restored instead."""
+        if name is not None:
+            check_name(name)
+        with self.database.reading() as connection:
+            return index.summaries(connection, name, deleted)
+
+    def file(self, version: Version, filename: str) -> Path:
+        """A local, read-only copy whose hash has just been checked."""
+        files = version.manifest.files
+        if filename not in files:
+            raise NotFoundError(f"{version} has no {filename}; its files are: {listing(files)}")
+        store, blob = self.store(), files[filename]
+        path = store.fetch(blob)
+        if path is None:
+            raise IntegrityError(
+                f"{filename} of {version} is missing or altered: put back {store}/{blob.sha256} "
+                f"from a backup, or `cnnreg delete {version}` and make it again"
+            )
+        return path
+
+    def check_labels(self, name: str, labels: Sequence[str]) -> None:
+        """Raise if `name` can't take a version with these labels."""
+        check_name(name)
+        with self.database.reading() as connection:
+            index.check_labels(connection, name, tuple(labels))
+
+    def check_writable(self) -> None:
+        """Raise now, rather than after long work, if nothing could be registered."""
+        self._writable_store().entries()
+
+    def register(self, name: str, manifest: Manifest, files: Mapping[str, Path]) -> Version:
+        """Add a version, whole or not at all, unless the name has one with this fingerprint."""
+        self.check_labels(name, manifest.labels)
+        for filename in files:
+            check_name(filename, of="file")
+        if existing := self.find(name, manifest.fingerprint):
+            return existing
+        store = self._writable_store()
+        blobs = {filename: store.put(path) for filename, path in files.items()}
+        with self.database.writing() as connection:
+            index.check_labels(connection, name, manifest.labels)
+            if existing := index.find(connection, name, manifest.fingerprint):
+                return existing
+            self._remember_blobs(connection)
+            for filename, blob in blobs.items():
+                # gc may have taken it as unused, but can't while we hold the write lock.
+                if not store.holds(blob):
+                    blobs[filename] = store.put(files[filename])
+            return index.add(connection, name, msgspec.structs.replace(manifest, files=blobs))
+
+    def attach(self, version: Version, kind: str, result: Mapping[str, Any]) -> None:
+        key = {"name": version.name, "number": version.number}
+        encoded = msgspec.json.encode(result).decode()
+        with self.database.writing() as connection:
+            index.numbered(connection, version.name, version.number)
+            connection.execute(insert(attachments).values(**key, kind=kind, created=now(), result=encoded))
+
+    def attachments(self, version: Version) -> list[Attachment]:
+        """Oldest first."""
+        query = select(attachments).filter_by(name=version.name, number=version.number).order_by("id")
+        with self.database.reading() as connection:
+            rows = connection.execute(query).all()
+        return [Attachment(row.kind, row.created, msgspec.json.decode(row.result)) for row in rows]
+
+    def store(self) -> Store:
+        """Where the files of registered versions are."""
+        if self._store is None:
+            with self.database.reading() as connection:
+                row = connection.execute(select(settings)).first()
+            if row is None:
+                raise NotFoundError(f"there is no registry at {self}")
+            self._store = self._open_store(row.id, row.blobs)
+        return self._store
+
+    def _writable_store(self) -> Store:
+        with self.database.writing() as connection:
+            connection.execute(update(settings).values(id=settings.c.id))  # fails if read-only
+            row = connection.execute(select(settings)).one()
+            return self._open_store(row.id, self._agreed_blobs(row.blobs))
+
+    def _remember_blobs(self, connection: Connection) -> None:
+        """Only the first version settles the place, so that a mistyped bucket isn't kept."""
+        remembered = connection.scalar(select(settings.c.blobs))
+        connection.execute(update(settings).values(blobs=self._agreed_blobs(remembered)))
+
+    def _agreed_blobs(self, remembered: str | None) -> str | None:
+        if isinstance(self._backend, SQLite) or not self._blobs:
+            return remembered
+        wanted = _normal_blobs(self._blobs)
+        if remembered not in (None, wanted):
+            raise ConflictError(f"{self} keeps its files in {remembered}, not {wanted}: unset CNNREG_BLOBS")
+        return wanted
+
+    def _open_store(self, registry_id: str, blobs: str | None) -> Store:
+        if isinstance(self._backend, SQLite):
+            return FolderStore(self._backend.folder / "blobs" / registry_id)
+        if blobs is None:
+            raise UsageError(
+                f"{self} has no place for files yet: set CNNREG_BLOBS to s3://BUCKET or a shared folder"
+            )
+        if not blobs.startswith("s3://"):
+            return FolderStore(Path(blobs, registry_id))
+        from cnnreg.registry.s3 import S3Store
+
+        return S3Store(f"{blobs}/{registry_id}")
+
+
+def _normal_blobs(blobs: str) -> str:
+    if "://" not in blobs:
+        return str(Path(blobs).expanduser().absolute())
+    if not blobs.startswith("s3://") or "@" in blobs or "?" in blobs:
+        raise UsageError("CNNREG_BLOBS must be a folder or s3://BUCKET/PREFIX; keys go in the AWS_ variables")
+    return blobs.rstrip("/")

@@ -1,0 +1,83 @@
+"""Transactions on the index, which is created or migrated when it has to be.
+
+Readers see one snapshot. Writers take turns under one lock, so what a writer has read stays true
+until it commits: version numbers, conditional moves and garbage collection all rest on that.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection, NullPool, create_engine, exc, inspect
+
+from cnnreg.errors import ConflictError, UnavailableError
+from cnnreg.registry.backends import Backend
+from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
+
+_alembic_lock = threading.Lock()  # Alembic keeps its context in globals
+
+
+class Database:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._seen = False  # from then on, a missing index is a fault rather than an empty registry
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """A registry that does not exist yet reads as empty, and is not created."""
+        if self._seen or self._backend.may_exist():
+            with self._transaction(self._backend.begin_reading) as connection:
+                found = self._format(connection)
+                if found == FORMAT:
+                    yield connection
+                    return
+            if found is not None:
+                with self.writing() as connection:
+                    yield connection
+                return
+        with create_engine("sqlite://", poolclass=NullPool).connect() as empty:
+            metadata.create_all(empty)
+            yield empty
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        if not self._seen:
+            self._backend.create()
+        with self._transaction(self._backend.begin_writing) as connection:
+            if self._format(connection) != FORMAT:
+                _migrate(connection)
+            yield connection
+
+    @contextmanager
+    def _transaction(self, preamble: tuple[str, ...]) -> Iterator[Connection]:
+        try:
+            with self._backend.engine.begin() as connection:
+                for statement in preamble:
+                    connection.exec_driver_sql(statement)
+                yield connection
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise UnavailableError(f"can't use the registry {self._backend}: {cause}") from None
+
+    def _format(self, connection: Connection) -> int | None:
+        """Read in every transaction, as a newer release may migrate the index while this one runs."""
+        if not self._seen and not inspect(connection).has_table(FORMAT_TABLE):
+            return None
+        found = int(connection.exec_driver_sql(f"SELECT version_num FROM {FORMAT_TABLE}").scalar_one())
+        if found > FORMAT:
+            raise ConflictError(
+                f"the registry {self._backend} has format {found}, and this release reads up to {FORMAT}: "
+                "upgrade cnnreg"
+            )
+        self._seen = True
+        return found
+
+
+def _migrate(connection: Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "cnnreg.registry:migrations")
+    with _alembic_lock:
+        command.upgrade(config, "head")

@@ -1,0 +1,170 @@
+"""Versions in the index: finding, listing and adding them, inside the caller's transaction."""
+
+import hashlib
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, Row, and_, insert, select, update
+
+from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, listing
+from cnnreg.registry.manifest import Manifest
+from cnnreg.registry.records import Route, Summary, Version
+from cnnreg.registry.references import DEFAULT_ALIAS, Reference
+from cnnreg.registry.schema import aliases, classes, models, now, versions
+
+LIVE = versions.c.deleted.is_(None)
+TRAINED = versions.c.origin != "untrained"
+
+_Classes = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+def is_version(name: str, number: int) -> ColumnElement[bool]:
+    return and_(versions.c.name == name, versions.c.number == number)
+
+
+def is_alias(name: str, alias: str | None) -> ColumnElement[bool]:
+    return and_(aliases.c.name == name, aliases.c.alias == alias)
+
+
+def decode_manifest(row: Row[Any]) -> Manifest:
+    """A row's manifest, which lacks its labels and synsets."""
+    try:
+        return msgspec.json.decode(row.manifest, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise IntegrityError(f"the manifest of {row.name}:{row.number} is damaged: {error}") from None
+
+
+def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version | None:
+    query = select(versions, classes.c.content).join(classes).where(*conditions)
+    row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
+    if row is None:
+        return None
+    labels, synsets = msgspec.json.decode(row.content, type=_Classes)
+    manifest = replace(decode_manifest(row), labels=labels, synsets=synsets)
+    return Version(row.name, row.number, manifest, row.created)
+
+
+def find(connection: Connection, name: str, fingerprint: str | None) -> Version | None:
+    if fingerprint is None:
+        return None
+    return newest(connection, versions.c.name == name, versions.c.fingerprint == fingerprint, LIVE)
+
+
+def numbered(connection: Connection, name: str, number: int) -> Version:
+    version = newest(connection, is_version(name, number), LIVE)
+    if version is None:
+        raise not_found(connection, Reference(name, number))
+    return version
+
+
+def route(connection: Connection, reference: Reference) -> Route:
+    name = reference.name
+    if reference.number is not None:
+        return Route(numbered(connection, name, reference.number))
+    alias = connection.execute(
+        select(aliases).where(is_alias(name, reference.alias or DEFAULT_ALIAS))
+    ).first()
+    if alias is not None:
+        canary = numbered(connection, name, alias.canary) if alias.canary else None
+        return Route(numbered(connection, name, alias.number), canary, alias.share)
+    version = None if reference.alias else newest(connection, versions.c.name == name, LIVE, TRAINED)
+    if version is None:
+        raise not_found(connection, reference)
+    return Route(version)
+
+
+def not_found(connection: Connection, reference: Reference) -> NotFoundError:
+    """Why a reference leads nowhere, and what exists instead."""
+    name = reference.name
+    if reference.number is not None and newest(connection, is_version(name, reference.number)):
+        return NotFoundError(f"{reference} was deleted; `cnnreg restore {reference}` brings it back")
+    live = select(versions.c.number).where(versions.c.name == name, LIVE)
+    numbers = connection.scalars(live.order_by(versions.c.number.desc())).all()
+    if not numbers:
+        names = sorted(connection.scalars(select(versions.c.name).where(LIVE).distinct()))
+        known = f"the models are: {listing(names)}" if names else "add one with `cnnreg export`"
+        return NotFoundError(f"there is no model {name} in the registry; {known}")
+    if reference.alias:
+        names = sorted(connection.scalars(select(aliases.c.alias).where(aliases.c.name == name)))
+        return NotFoundError(f"there is no alias {reference}; the aliases of {name} are: {listing(names)}")
+    if reference.number is None:
+        return NotFoundError(
+            f"{name} has only untrained versions, whose answers are random: "
+            f"ask for one by its number, as {name}:{numbers[0]}"
+        )
+    return NotFoundError(f"there is no version {reference}; the versions of {name} are: {listing(numbers)}")
+
+
+def summaries(connection: Connection, name: str | None, deleted: bool) -> list[Summary]:
+    stable: dict[tuple[str, int], tuple[str, ...]] = defaultdict(tuple)
+    canaries: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
+    for row in connection.execute(select(aliases).order_by(aliases.c.alias)):
+        stable[row.name, row.number] += (row.alias,)
+        if row.canary:
+            canaries[row.name, row.canary][row.alias] = row.share
+
+    query = select(versions.c["name", "number", "network", "origin", "created", "deleted"], TRAINED)
+    query = query.where(~LIVE if deleted else LIVE)
+    if name is not None:
+        query = query.where(versions.c.name == name)
+    # Sorted here, because each database has its own order for text.
+    rows = sorted(map(tuple, connection.execute(query)))
+    return [
+        Summary(
+            model, number, network, origin, trained, stable[model, number], canaries[model, number], *times
+        )
+        for model, number, network, origin, *times, trained in rows
+    ]
+
+
+def check_labels(connection: Connection, name: str, labels: tuple[str, ...]) -> None:
+    """Deleted versions count too, as they can be restored."""
+    version = newest(connection, versions.c.name == name)
+    if version is None or (held := version.manifest.labels) == labels:
+        return
+    if len(held) != len(labels):
+        difference = f"it has {len(held)} classes, not {len(labels)}"
+    else:
+        first = next(i for i in range(len(held)) if held[i] != labels[i])
+        difference = f"its class {first} is {held[first]!r}, not {labels[first]!r}"
+    raise ConflictError(
+        f"all versions of a name share their labels, and {version} has others ({difference}): "
+        "choose another name with --name"
+    )
+
+
+def add(connection: Connection, name: str, manifest: Manifest) -> Version:
+    number = _next_number(connection, name)
+    bare = replace(manifest, labels=(), synsets=())
+    connection.execute(
+        insert(versions).values(
+            name=name,
+            number=number,
+            network=manifest.network,
+            origin=manifest.origin.kind,
+            fingerprint=manifest.fingerprint,
+            created=now(),
+            classes=_add_classes(connection, manifest),
+            manifest=msgspec.json.encode(bare).decode(),
+        )
+    )
+    return numbered(connection, name, number)
+
+
+def _next_number(connection: Connection, name: str) -> int:
+    last: int | None = connection.scalar(select(models.c.last_number).where(models.c.name == name))
+    if last is None:
+        connection.execute(insert(models).values(name=name, last_number=1))
+        return 1
+    connection.execute(update(models).where(models.c.name == name).values(last_number=last + 1))
+    return last + 1
+
+
+def _add_classes(connection: Connection, manifest: Manifest) -> str:
+    content = msgspec.json.encode((manifest.labels, manifest.synsets))
+    sha256 = hashlib.sha256(content).hexdigest()
+    if connection.scalar(select(classes.c.sha256).where(classes.c.sha256 == sha256)) is None:
+        connection.execute(insert(classes).values(sha256=sha256, content=content.decode()))
+    return sha256

@@ -1,0 +1,1 @@
+"""Alembic migrations: revision N makes format N. `Database` runs them."""

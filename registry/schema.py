@@ -1,0 +1,126 @@
+"""The tables of the present format. A change here needs a migration and a higher FORMAT."""
+
+from datetime import UTC, datetime
+
+from sqlalchemy import (
+    JSON,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+FORMAT = 1  # also the id of the newest migration
+FORMAT_TABLE = "cnnreg_format"  # Alembic's version table
+
+
+class Moment(TypeDecorator[datetime]):
+    """A time in UTC, on SQLite too, which keeps no zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def _names_a_version(number: str, ondelete: str | None = None) -> ForeignKeyConstraint:
+    return ForeignKeyConstraint(["name", number], [versions.c.name, versions.c.number], ondelete=ondelete)
+
+
+metadata = MetaData()
+
+# One row.
+settings = Table(
+    "cnnreg_settings",
+    metadata,
+    Column("id", Text, primary_key=True),  # names the subfolder of blobs that is this registry's alone
+    Column("blobs", Text),  # null in a folder registry, which can then be moved
+)
+
+# A name outlives its versions, so that no number is given out twice.
+models = Table(
+    "cnnreg_models",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("last_number", Integer, nullable=False),
+)
+
+# A manifest's labels and synsets are most of its size, so versions share them.
+classes = Table(
+    "cnnreg_classes",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    Column("content", Text, nullable=False),  # JSON: [labels, synsets]
+)
+
+versions = Table(
+    "cnnreg_versions",
+    metadata,
+    Column("name", Text, ForeignKey(models.c.name), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("network", Text, nullable=False),
+    Column("origin", Text, nullable=False),
+    Column("fingerprint", Text),
+    Column("created", Moment, nullable=False),
+    Column("deleted", Moment),
+    Column("classes", Text, ForeignKey(classes.c.sha256), nullable=False),
+    Column("manifest", Text, nullable=False),  # JSON, less its classes
+    Index("cnnreg_versions_by_fingerprint", "name", "fingerprint"),
+)
+
+attachments = Table(
+    "cnnreg_attachments",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("created", Moment, nullable=False),
+    Column("result", Text, nullable=False),  # JSON
+    _names_a_version("number", ondelete="CASCADE"),
+    Index("cnnreg_attachments_by_version", "name", "number"),
+)
+
+aliases = Table(
+    "cnnreg_aliases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("alias", Text, primary_key=True),
+    Column("number", Integer, nullable=False),
+    Column("canary", Integer),
+    Column("share", Double, nullable=False),
+    Column("earlier", JSON, nullable=False),  # the numbers that rollback returns to, oldest first
+    _names_a_version("number"),
+    _names_a_version("canary"),
+)
+
+# Only ever added to; it outlives the versions that it names.
+moves = Table(
+    "cnnreg_moves",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("alias", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("source", Integer),
+    Column("target", Integer),
+    Column("share", Double),
+    Column("actor", Text, nullable=False),
+    Column("time", Moment, nullable=False),
+    Index("cnnreg_moves_by_name", "name"),
+)
