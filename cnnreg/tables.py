@@ -10,8 +10,9 @@ from itertools import chain, islice
 from typing import IO, NamedTuple
 
 from cnnreg.errors import InputError
+from cnnreg.images import EXTENSIONS, is_junk
 
-_SUFFIX = r"\.(?:jpe?g|jpe|jfif|mpo|png|gif|bmp|tiff?|webp|hei[cf]|hif|avifs?)"
+_SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})"
 _IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
 _IMAGE_CELL = re.compile(_SUFFIX + r'(?:"?\s*?(?P<separator>[,;\t|])|"?\s*$|"?(?P<space> ))', re.IGNORECASE)
 _PATH_COLUMNS = (
@@ -30,8 +31,8 @@ class Row(NamedTuple):
 
 
 def is_image_name(name: str) -> bool:
-    """Whether a file's name promises an image. Hidden files, such as macOS's `._cat.jpg`, don't."""
-    return bool(_IMAGE_NAME.search(name)) and not posixpath.basename(name).startswith(".")
+    """Whether a file's name promises an image. Clutter, such as macOS's `._cat.jpg`, doesn't."""
+    return bool(_IMAGE_NAME.search(name)) and not is_junk(posixpath.basename(name))
 
 
 def beside(folder: str, path: str) -> str:

@@ -69,7 +69,7 @@ def _indices(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
 
 def _key(label: str) -> str:
     """Ignore what file systems and spreadsheets change: case, accents' encoding, underscores, "07", "7.0"."""
-    key = " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+    key = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()).rstrip(".")
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(key)) else key
 
 

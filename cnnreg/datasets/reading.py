@@ -8,6 +8,7 @@ from pathlib import Path
 from cnnreg.datasets.idx import IMAGES_FILE, read_idx
 from cnnreg.datasets.samples import Dataset, Sample
 from cnnreg.errors import InputError, NotFoundError, listing
+from cnnreg.images import is_junk
 from cnnreg.tables import Row, Table, beside, is_image_name
 
 _PARTS = {
@@ -90,7 +91,7 @@ def _part_entries(folder: Path) -> dict[str, Path]:
 
 
 def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or is_junk(name)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -124,7 +125,10 @@ def _read_table(path: Path) -> Parts:
             part = "train" if part_column is None else _cell(row, part_column).lower()
             if part not in _PARTS:
                 raise InputError(f"{where} has the split {part!r}; use train, val or test")
-            parts.setdefault(_PARTS[part], []).append(Sample(beside(str(path.parent), row.path), label))
+            source = beside(str(path.parent), row.path)
+            if not (is_image_name(source) or Path(source).is_file()):
+                raise InputError(f"{where}: {row.path!r} is not an image file; correct or remove the line")
+            parts.setdefault(_PARTS[part], []).append(Sample(source, label))
     return parts
 
 

@@ -1,15 +1,15 @@
 """What every layout of labelled data is read into."""
 
 import hashlib
-import io
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from cnnreg.errors import InputError
+from cnnreg.images import MAX_BYTES, encode_losslessly
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +21,10 @@ class Sample:
     def read(self) -> bytes:
         """The encoded image."""
         if self.pixels is not None:
-            file = io.BytesIO()
-            Image.fromarray(self.pixels).save(file, "BMP")
-            return file.getvalue()
+            return encode_losslessly(self.pixels)
         try:
-            return Path(self.source).read_bytes()
+            with Path(self.source).open("rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES + 1))
         except OSError as error:
             raise InputError(f"can't be read: {error.strerror}") from None
 
