@@ -1,0 +1,62 @@
+"""What the Python API takes as an image."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from cnnreg.errors import CnnregError, InputError
+from cnnreg.images import MAX_BYTES, encode_losslessly
+from cnnreg.images.limits import check_length
+
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
+Images = ImageLike | Iterable[ImageLike]
+
+
+def load(images: Images) -> Iterator[tuple[str, bytes | CnnregError]]:
+    """Each image's name (its path, else its position) with its encoded bytes, or why it has none."""
+    for position, image in enumerate(_several(images)):
+        source = _as_text(image) if isinstance(image, str | os.PathLike) else f"#{position}"
+        try:
+            yield source, encoded(image)
+        except CnnregError as error:
+            yield source, error
+
+
+def encoded(image: ImageLike) -> bytes:
+    if isinstance(image, str | os.PathLike):
+        data = _read(Path(image))
+    elif isinstance(image, bytes | bytearray | memoryview):
+        data = bytes(image)
+    elif isinstance(image, Image.Image | np.ndarray):
+        data = encode_losslessly(image)
+    else:
+        raise InputError(
+            f"a {type(image).__name__} is no image; give a path, bytes, a Pillow image or an array"
+        )
+    check_length(len(data))
+    return data
+
+
+def _several(images: Images) -> Iterable[ImageLike]:
+    if isinstance(images, np.ndarray):
+        return images if images.ndim == 4 else [images]
+    if isinstance(images, str | bytes | bytearray | memoryview) or not isinstance(images, Iterable):
+        return [images]
+    return images
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size. Asking for the limit outright would allocate it for every file.
+            return file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
+    except OSError as error:
+        raise InputError(f"the file can't be read: {error.strerror}") from error
+
+
+def _as_text(path: str | os.PathLike[str]) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

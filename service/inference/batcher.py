@@ -1,0 +1,109 @@
+"""Gathers work of one kind into batches, across callers, and shares the workers fairly."""
+
+import heapq
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+
+class Station(Protocol):
+    """Somewhere that batches run."""
+
+    depth: int  # how many batches it takes at once
+
+    def batch_size(self, waiting: int) -> int:
+        """How many of the waiting items to take now: at least one."""
+
+
+class Item(Protocol):
+    @property
+    def abandoned(self) -> bool: ...
+
+
+StationT = TypeVar("StationT", bound=Station)
+ItemT = TypeVar("ItemT", bound=Item)
+
+
+class Turn:
+    """One caller's place in the queue."""
+
+    next_start = 0
+
+
+class Batcher(Generic[StationT, ItemT]):
+    """Start-time fair queueing: a caller's items line up one behind another, but not ahead of a newcomer's.
+
+    Nothing waits for a batch to fill. A free worker takes what is there, so batches grow with the load.
+    """
+
+    def __init__(self, name: str, threads: int, run: Callable[[StationT, list[ItemT]], None]) -> None:
+        self._run = run
+        self._queues: dict[tuple[StationT, Hashable], list[tuple[int, int, ItemT]]] = {}
+        self._running: Counter[StationT] = Counter()
+        self._clock = 0
+        self._arrivals = itertools.count()
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = False
+        self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def put(self, turn: Turn, entries: Iterable[tuple[StationT, Hashable, int, ItemT]]) -> None:
+        """Queue (station, kind, cost, item) entries. Only items of one station and kind share a batch."""
+        with self._changed:
+            start = max(self._clock, turn.next_start)
+            for station, kind, cost, item in entries:
+                heapq.heappush(
+                    self._queues.setdefault((station, kind), []), (start, next(self._arrivals), item)
+                )
+                start += cost
+            turn.next_start = start
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Let running batches end, and drop the rest."""
+        with self._changed:
+            self._closed = True
+            self._queues.clear()
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while self._run_one_batch():
+            pass
+
+    def _run_one_batch(self) -> bool:
+        with self._changed:
+            while not (taken := self._take()):
+                if self._closed:
+                    return False
+                self._changed.wait()
+            if self._queues:
+                self._changed.notify()
+        station, batch = taken
+        try:
+            self._run(station, batch)
+        finally:
+            with self._changed:
+                self._running -= Counter([station])
+        return True
+
+    def _take(self) -> tuple[StationT, list[ItemT]] | None:
+        while free := [key for key in self._queues if self._running[key[0]] < key[0].depth]:
+            key = min(free, key=lambda key: self._queues[key][0][:2])
+            station, queue = key[0], self._queues[key]
+            size, batch = station.batch_size(len(queue)), list[ItemT]()
+            while queue and len(batch) < size:
+                start, _, item = heapq.heappop(queue)
+                if not item.abandoned:
+                    self._clock = max(self._clock, start)
+                    batch.append(item)
+            if not queue:
+                del self._queues[key]
+            if batch:
+                self._running[station] += 1
+                return station, batch
+        return None

@@ -1,0 +1,1 @@
+"""The NVIDIA back end. Only `backend` and `kernel` import CUDA libraries."""

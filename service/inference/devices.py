@@ -1,0 +1,64 @@
+"""Which devices there are, and what `--device` means."""
+
+import os
+import re
+from pathlib import Path
+
+from cnnreg.errors import UnavailableError, UsageError, listing
+from cnnreg.service.inference.backend import Backend
+
+_USE_THE_CPU = "pass --device cpu to run without it"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_devices(device: str = "auto") -> list[str]:
+    """`cpu`, or each GPU that the option names as `cuda:N`. `auto` and `cuda` name them all."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise UsageError(f"there is no device {device!r}; give auto, cpu, cuda or cuda:N")
+    if device == "cpu" or (device == "auto" and not _gpu_is_present()):
+        return ["cpu"]
+    gpus = [f"cuda:{index}" for index in range(_count_gpus())]
+    if device in ("auto", "cuda"):
+        return gpus
+    if device not in gpus:
+        raise UsageError(f"there is no device {device}; the GPUs are {listing(gpus)}")
+    return [device]
+
+
+def open_backend(device: str = "auto", cores: int | None = None) -> Backend:
+    """The first device that the option names."""
+    kind, _, index = choose_devices(device)[0].partition(":")
+    cores = cores or usable_cores()
+    if kind == "cpu":
+        from cnnreg.service.inference.cpu import CpuBackend
+
+        return CpuBackend(cores)
+    try:
+        from cnnreg.service.inference.cuda.backend import CudaBackend
+
+        return CudaBackend(int(index), cores)
+    except Exception as error:
+        raise _unusable(error) from error
+
+
+def _gpu_is_present(devices: Path = Path("/dev")) -> bool:
+    """Judged without CUDA, which can't tell a broken GPU from none."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    through_wsl = Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
+    return not hidden and (through_wsl or any(devices.glob("nvidia[0-9]*")))
+
+
+def _count_gpus() -> int:
+    try:
+        from cupy.cuda import runtime
+
+        return int(runtime.getDeviceCount())
+    except Exception as error:
+        raise _unusable(error) from error
+
+
+def _unusable(error: Exception) -> UnavailableError:
+    return UnavailableError(f"the GPU can't be used ({' '.join(str(error).split())}); {_USE_THE_CPU}")

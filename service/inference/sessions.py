@@ -1,0 +1,30 @@
+"""Opening ONNX Runtime sessions."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from cnnreg.errors import CnnregError
+
+_FATAL_ONLY = 4
+
+
+def open_session(graph: Path | bytes, provider: str, settings: dict[str, str], threads: int) -> Any:
+    """A session on exactly this provider: ONNX Runtime would otherwise fall back to the CPU in silence."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
+    # A thread that spins while it waits takes a core from decoding, or from another batch.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        session = ort.InferenceSession(graph, options, [(provider, settings)], enable_fallback=0)
+    except Exception as error:
+        raise CnnregError(f"ONNX Runtime can't load the graph: {first_line(error)}") from error
+    if session.get_providers()[0] != provider:
+        raise CnnregError(f"ONNX Runtime can't load its {provider}; its own message above names the cause")
+    return session
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
