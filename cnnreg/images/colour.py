@@ -15,7 +15,7 @@ Conversion = Callable[[Image.Image], Image.Image]
 _LARGEST_CACHED_PROFILE = 4 * 2**20
 _WHITE_IS_ZERO = 0
 # The many profiles that call themselves sRGB differ from each other by this many levels.
-_SRGB_TOLERANCE = 2
+_SRGB_TOLERANCE = 3
 
 
 def flatten(image: Image.Image) -> Image.Image:

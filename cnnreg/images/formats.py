@@ -24,6 +24,7 @@ _FORMATS = {
     "GIF": (rb"GIF8[79]a", "PIL.GifImagePlugin.GifImageFile"),
 }
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
+_PNG_END = b"\0\0\0\0IEND"
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
 
 # Damaged metadata beside sound pixels is common, and nothing that a user can act on.
@@ -39,6 +40,8 @@ def identify(data: bytes) -> str:
 
 def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
     """Parse the header. Unlike `Image.open`, this tries no other decoder and keeps the cause of a failure."""
+    if format == "PNG" and data.rfind(_PNG_END) < 0:
+        raise truncated(format)
     return _reader(format)(io.BytesIO(data))
 
 
@@ -63,12 +66,24 @@ def corrupt(format: str, cause: object) -> InputError:
     )
 
 
-def explain(format: str, error: Exception) -> InputError:
+def explain(format: str, data: bytes, error: Exception) -> InputError:
     """Word a decoder's failure. On damaged bytes, decoders raise nearly every kind of exception."""
     if isinstance(error, InputError):
         return error
     if isinstance(error, Image.DecompressionBombError):
         return InputError(f"the image is {TOO_MANY_PIXELS}")
-    if _OUT_OF_DATA.search(str(error)):
+    if _OUT_OF_DATA.search(str(error)) or _declared_length(format, data) > len(data):
         return truncated(format)
     return corrupt(format, str(error) or type(error).__name__)
+
+
+def _declared_length(format: str, data: bytes) -> int:
+    """How long the container says that it is, at least. Its decoder's errors don't always tell."""
+    if format == "WebP":
+        return 8 + int.from_bytes(data[4:8], "little")
+    if format == "TIFF":  # many writers put the directory last
+        return 2 + int.from_bytes(data[4:8], "little" if data.startswith(b"II") else "big")
+    if format in ("AVIF", "HEIC"):
+        box = data.find(b"mdat") - 4
+        return box + int.from_bytes(data[box : box + 4]) if box >= 0 else len(data) + 1
+    return 0

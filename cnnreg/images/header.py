@@ -52,13 +52,12 @@ def probe(data: bytes) -> Header:
     limits.check_length(len(data))
     format = formats.identify(data)
     try:
-        _check_ending(format, data)
         file = formats.open_file(format, data)
         limits.check_size(*file.size)
         if isinstance(file, Jpeg):
             file.check_scans()
     except Exception as error:
-        raise formats.explain(format, error) from None
+        raise formats.explain(format, data, error) from None
     orientation = _orientation(format, file, data)
     width, height = file.size[::-1] if orientation > 4 else file.size
     plain = reducible = single_scan = False
@@ -66,13 +65,6 @@ def probe(data: bytes) -> Header:
         plain = file.is_plain() and to_srgb(file.info.get("icc_profile"), file.mode) is None
         reducible, single_scan = file.reducible, file.single_scan
     return Header(data, format, width, height, orientation, plain, reducible, single_scan, [file])
-
-
-def _check_ending(format: str, data: bytes) -> None:
-    if (format == "PNG" and data.rfind(b"\0\0\0\0IEND") < 0) or (
-        format == "WebP" and len(data) < 8 + int.from_bytes(data[4:8], "little")
-    ):
-        raise formats.truncated(format)
 
 
 def _orientation(format: str, file: Image.Image, data: bytes) -> int:

@@ -15,6 +15,7 @@ _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
 _USUAL_SAMPLING = {(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (4, 2)}
+_MIDDLE_GREY = {127, 128}  # CMYK is stored inverted
 _MAX_SCANNED_PIXELS = 100 * MAX_PIXELS
 
 
@@ -56,23 +57,26 @@ class Jpeg(JpegImageFile):
         )
 
     def decode(self, reduction: int) -> Self:
-        size = (self.width // reduction, self.height // reduction)
-        self._decode_at(size)
-        if self.single_scan and self._ends_in_grey():
-            # Either the picture is grey there or its data ran out. Only then does more data change it.
-            end = _END_OF_SCAN.search(self.data, self.scan_start)
-            scan = self.data[: end.start()] if end else self.data
-            extended = Jpeg(io.BytesIO(scan + bytes(range(255)) + _END_OF_IMAGE))
-            extended._decode_at(size)
-            if extended.tobytes() != self.tobytes():
-                raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
+        self._load_reduced(reduction)
+        corner = self.getpixel((-1, -1))
+        ends_in_grey = set(corner if isinstance(corner, tuple) else [corner]) <= _MIDDLE_GREY
+        if ends_in_grey and self._first_scan_runs_out():
+            raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
         return self
 
-    def _decode_at(self, size: tuple[int, int]) -> None:
-        if size != self.size:
-            self.draft(None, size)
+    def _load_reduced(self, reduction: int) -> None:
+        if reduction > 1:
+            self.draft(None, (self.width // reduction, self.height // reduction))
         self.load()
 
-    def _ends_in_grey(self) -> bool:
-        corner = self.getpixel((-1, -1))
-        return set(corner if isinstance(corner, tuple) else [corner]) <= {127, 128}
+    def _first_scan_runs_out(self) -> bool:
+        """A whole scan ignores bytes after its end. One that ran out reads them as more picture."""
+        end = _END_OF_SCAN.search(self.data, self.scan_start)
+        scan = self.data[: end.start()] if end else self.data
+
+        def preview(filler: bytes) -> bytes:
+            copy = Jpeg(io.BytesIO(scan + filler + _END_OF_IMAGE))
+            copy._load_reduced(min(8, *copy.size) if copy.reducible else 1)
+            return copy.tobytes()
+
+        return preview(b"") != preview(bytes(range(255)))

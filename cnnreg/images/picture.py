@@ -11,6 +11,7 @@ from cnnreg.images.colour import Conversion, flatten, to_srgb
 from cnnreg.images.header import Header, probe
 from cnnreg.images.jpeg import Jpeg
 
+_PNG_BIT_DEPTH = 24  # its offset in the file
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -69,7 +70,7 @@ def read_image(data: bytes | Header, largest_scale: int | None = None) -> Pictur
     except MemoryError:
         raise
     except Exception as error:
-        raise formats.explain(header.format, error) from None
+        raise formats.explain(header.format, header.data, error) from None
     conversion = to_srgb(profile, image.mode)
     return Picture(header.width, header.height, image, reduction, header.orientation, conversion)
 
@@ -81,6 +82,9 @@ def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
         return file.decode(reduction), profile
     if header.format == "PNG":
         formats.open_file("PNG", header.data).verify()  # decoding skips the pixels' checksums
+        if file.mode == "L" and "transparency" in file.info:
+            # Pillow widens grey samples to 8 bits, but not the one that stands for transparent.
+            file.info["transparency"] *= 255 // (2 ** header.data[_PNG_BIT_DEPTH] - 1)
     file.load()
     if file.size != (
         (header.height, header.width) if header.orientation > 4 else (header.width, header.height)

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def formats(shared_data):
+    return shared_data / "formats"
