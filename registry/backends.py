@@ -4,7 +4,7 @@ import re
 import sqlite3
 from pathlib import Path
 
-from sqlalchemy import URL, NullPool, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
 
 from cnnreg.errors import UnavailableError, UsageError
 
@@ -33,6 +33,10 @@ class SQLite:
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self.file.as_uri()}?mode=rw"
         return sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
+
+    def identity(self, connection: Connection) -> str:
+        """Only a copy under another name in the same folder shares this index's files."""
+        return self.file.name
 
     def may_exist(self) -> bool:
         return self.file.exists()
@@ -75,6 +79,14 @@ class PostgreSQL:
 
     def __str__(self) -> str:
         return str(self._shown)
+
+    def identity(self, connection: Connection) -> str:
+        """Differs in a restored dump, and survives a failover to a standby."""
+        query = (
+            "SELECT system_identifier || '/' || oid FROM pg_control_system(), pg_database "
+            "WHERE datname = current_database()"
+        )
+        return str(connection.exec_driver_sql(query).scalar_one())
 
     def may_exist(self) -> bool:
         return True

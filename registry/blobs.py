@@ -24,6 +24,8 @@ class Entry(NamedTuple):
 
 
 class Store(Protocol):
+    def check_writable(self) -> None: ...
+
     def put(self, source: Path) -> Blob:
         """Store a file whole or not at all. This replaces, and so repairs, an earlier copy."""
 
@@ -45,11 +47,15 @@ def measure_file(path: Path) -> Blob:
         return Blob(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
 
 
+def partial_name() -> str:
+    return f".{uuid.uuid4().hex}.partial"
+
+
 @contextmanager
 def partial_file(folder: Path) -> Iterator[Path]:
     """A path to fill and then `publish`; removed if that doesn't happen."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f".{uuid.uuid4().hex}.partial"
+    path = folder / partial_name()
     try:
         yield path
     finally:
@@ -79,6 +85,13 @@ class FolderStore:
     def __str__(self) -> str:
         return str(self.folder)
 
+    def path(self, blob: Blob) -> Path:
+        return self.folder / blob.sha256
+
+    def check_writable(self) -> None:
+        with partial_file(self.folder) as probe:
+            probe.touch()
+
     def put(self, source: Path) -> Blob:
         with partial_file(self.folder) as partial:
             shutil.copyfile(source, partial)
@@ -87,20 +100,20 @@ class FolderStore:
     def adopt(self, partial: Path) -> Blob:
         blob = measure_file(partial)
         partial.chmod(partial.stat().st_mode & 0o444)
-        publish(partial, self.folder / blob.sha256)
+        publish(partial, self.path(blob))
         return blob
 
     def holds(self, blob: Blob) -> bool:
-        return (self.folder / blob.sha256).is_file()
+        return self.path(blob).is_file()
 
     def measure(self, blob: Blob) -> Blob | None:
         try:
-            return measure_file(self.folder / blob.sha256)
+            return measure_file(self.path(blob))
         except FileNotFoundError:
             return None
 
     def fetch(self, blob: Blob) -> Path | None:
-        return self.folder / blob.sha256 if self.measure(blob) == blob else None
+        return self.path(blob) if self.measure(blob) == blob else None
 
     def entries(self) -> list[Entry]:
         found = []

@@ -14,10 +14,10 @@ from cnnreg.registry import index
 from cnnreg.registry.backends import SQLite, backend_at
 from cnnreg.registry.blobs import FolderStore, Store
 from cnnreg.registry.database import Database
-from cnnreg.registry.manifest import Manifest
+from cnnreg.registry.manifest import MANIFEST_FILE, Manifest
 from cnnreg.registry.records import Attachment, Route, Summary, Version
 from cnnreg.registry.references import Reference, check_name
-from cnnreg.registry.schema import attachments, now, settings
+from cnnreg.registry.schema import attachments, now, settings, versions
 
 
 class Registry:
@@ -64,10 +64,17 @@ class Registry:
 
     def versions(self, name: str | None = None, *, deleted: bool = False) -> list[Summary]:
         """By name, then number; with `deleted`, those that can be restored instead."""
+        conditions = [~index.LIVE if deleted else index.LIVE]
         if name is not None:
             check_name(name)
+            conditions.append(versions.c.name == name)
         with self.database.reading() as connection:
-            return index.summaries(connection, name, deleted)
+            return index.summaries(connection, *conditions)
+
+    def summary(self, version: Version) -> Summary:
+        with self.database.reading() as connection:
+            index.numbered(connection, version.name, version.number)
+            return index.summaries(connection, index.is_version(version.name, version.number))[0]
 
     def file(self, version: Version, filename: str) -> Path:
         """A local, read-only copy whose hash has just been checked."""
@@ -91,13 +98,15 @@ class Registry:
 
     def check_writable(self) -> None:
         """Raise now, rather than after long work, if nothing could be registered."""
-        self._writable_store().entries()
+        self._writable_store().check_writable()
 
     def register(self, name: str, manifest: Manifest, files: Mapping[str, Path]) -> Version:
         """Add a version, whole or not at all, unless the name has one with this fingerprint."""
         self.check_labels(name, manifest.labels)
         for filename in files:
             check_name(filename, of="file")
+        if MANIFEST_FILE in files:
+            raise UsageError(f"{MANIFEST_FILE!r} can't name a file of a version: `pull` writes its own")
         if existing := self.find(name, manifest.fingerprint):
             return existing
         store = self._writable_store()
@@ -145,8 +154,10 @@ class Registry:
 
     def _remember_blobs(self, connection: Connection) -> None:
         """Only the first version settles the place, so that a mistyped bucket isn't kept."""
-        remembered = connection.scalar(select(settings.c.blobs))
-        connection.execute(update(settings).values(blobs=self._agreed_blobs(remembered)))
+        row = connection.execute(select(settings)).one()
+        blobs = self._agreed_blobs(row.blobs)
+        if row.home is None:
+            connection.execute(update(settings).values(blobs=blobs, home=self._backend.identity(connection)))
 
     def _agreed_blobs(self, remembered: str | None) -> str | None:
         if isinstance(self._backend, SQLite) or not self._blobs:

@@ -19,14 +19,14 @@ _alembic_lock = threading.Lock()  # Alembic keeps its context in globals
 
 class Database:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
         self._seen = False  # from then on, a missing index is a fault rather than an empty registry
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """A registry that does not exist yet reads as empty, and is not created."""
-        if self._seen or self._backend.may_exist():
-            with self._transaction(self._backend.begin_reading) as connection:
+        if self._seen or self.backend.may_exist():
+            with self._transaction(self.backend.begin_reading) as connection:
                 found = self._format(connection)
                 if found == FORMAT:
                     yield connection
@@ -42,8 +42,8 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         if not self._seen:
-            self._backend.create()
-        with self._transaction(self._backend.begin_writing) as connection:
+            self.backend.create()
+        with self._transaction(self.backend.begin_writing) as connection:
             if self._format(connection) != FORMAT:
                 _migrate(connection)
             yield connection
@@ -51,13 +51,13 @@ class Database:
     @contextmanager
     def _transaction(self, preamble: tuple[str, ...]) -> Iterator[Connection]:
         try:
-            with self._backend.engine.begin() as connection:
+            with self.backend.engine.begin() as connection:
                 for statement in preamble:
                     connection.exec_driver_sql(statement)
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise UnavailableError(f"can't use the registry {self._backend}: {cause}") from None
+            raise UnavailableError(f"can't use the registry {self.backend}: {cause}") from None
 
     def _format(self, connection: Connection) -> int | None:
         """Read in every transaction, as a newer release may migrate the index while this one runs."""
@@ -66,7 +66,7 @@ class Database:
         found = int(connection.exec_driver_sql(f"SELECT version_num FROM {FORMAT_TABLE}").scalar_one())
         if found > FORMAT:
             raise ConflictError(
-                f"the registry {self._backend} has format {found}, and this release reads up to {FORMAT}: "
+                f"the registry {self.backend} has format {found}, and this release reads up to {FORMAT}: "
                 "upgrade cnnreg"
             )
         self._seen = True

@@ -24,10 +24,6 @@ def is_version(name: str, number: int) -> ColumnElement[bool]:
     return and_(versions.c.name == name, versions.c.number == number)
 
 
-def is_alias(name: str, alias: str | None) -> ColumnElement[bool]:
-    return and_(aliases.c.name == name, aliases.c.alias == alias)
-
-
 def decode_manifest(row: Row[Any]) -> Manifest:
     """A row's manifest, which lacks its labels and synsets."""
     try:
@@ -41,6 +37,10 @@ def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version 
     row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
     if row is None:
         return None
+    if _hash(row.content) != row.classes:
+        raise IntegrityError(
+            f"the labels of {row.name}:{row.number} are altered: restore the index from a backup"
+        )
     labels, synsets = msgspec.json.decode(row.content, type=_Classes)
     manifest = replace(decode_manifest(row), labels=labels, synsets=synsets)
     return Version(row.name, row.number, manifest, row.created)
@@ -64,7 +64,7 @@ def route(connection: Connection, reference: Reference) -> Route:
     if reference.number is not None:
         return Route(numbered(connection, name, reference.number))
     alias = connection.execute(
-        select(aliases).where(is_alias(name, reference.alias or DEFAULT_ALIAS))
+        select(aliases).filter_by(name=name, alias=reference.alias or DEFAULT_ALIAS)
     ).first()
     if alias is not None:
         canary = numbered(connection, name, alias.canary) if alias.canary else None
@@ -97,7 +97,7 @@ def not_found(connection: Connection, reference: Reference) -> NotFoundError:
     return NotFoundError(f"there is no version {reference}; the versions of {name} are: {listing(numbers)}")
 
 
-def summaries(connection: Connection, name: str | None, deleted: bool) -> list[Summary]:
+def summaries(connection: Connection, *conditions: ColumnElement[bool]) -> list[Summary]:
     stable: dict[tuple[str, int], tuple[str, ...]] = defaultdict(tuple)
     canaries: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for row in connection.execute(select(aliases).order_by(aliases.c.alias)):
@@ -106,11 +106,8 @@ def summaries(connection: Connection, name: str | None, deleted: bool) -> list[S
             canaries[row.name, row.canary][row.alias] = row.share
 
     query = select(versions.c["name", "number", "network", "origin", "created", "deleted"], TRAINED)
-    query = query.where(~LIVE if deleted else LIVE)
-    if name is not None:
-        query = query.where(versions.c.name == name)
     # Sorted here, because each database has its own order for text.
-    rows = sorted(map(tuple, connection.execute(query)))
+    rows = sorted(map(tuple, connection.execute(query.where(*conditions))))
     return [
         Summary(
             model, number, network, origin, trained, stable[model, number], canaries[model, number], *times
@@ -163,8 +160,18 @@ def _next_number(connection: Connection, name: str) -> int:
 
 
 def _add_classes(connection: Connection, manifest: Manifest) -> str:
-    content = msgspec.json.encode((manifest.labels, manifest.synsets))
-    sha256 = hashlib.sha256(content).hexdigest()
+    content = msgspec.json.encode((manifest.labels, manifest.synsets)).decode()
+    sha256 = _hash(content)
     if connection.scalar(select(classes.c.sha256).where(classes.c.sha256 == sha256)) is None:
-        connection.execute(insert(classes).values(sha256=sha256, content=content.decode()))
+        connection.execute(insert(classes).values(sha256=sha256, content=content))
     return sha256
+
+
+def check_classes(connection: Connection) -> None:
+    """Raise if any labels are altered, by loading one version that has each set."""
+    for sha256 in connection.scalars(select(classes.c.sha256)).all():
+        newest(connection, versions.c.classes == sha256, LIVE)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

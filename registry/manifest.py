@@ -23,6 +23,7 @@ CLASSIFIER = "classifier.onnx"
 CONVOLUTIONAL = "convolutional.onnx"
 OFFSET = "offset.onnx"
 WEIGHTS = "weights.safetensors"
+MANIFEST_FILE = "manifest.json"  # only in a pulled folder
 
 
 class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):

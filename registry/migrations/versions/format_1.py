@@ -12,7 +12,9 @@ VERSION_KEY = ["cnnreg_versions.name", "cnnreg_versions.number"]
 
 
 def upgrade() -> None:
-    settings = op.create_table("cnnreg_settings", Column("id", Text, primary_key=True), Column("blobs", Text))
+    settings = op.create_table(
+        "cnnreg_settings", Column("id", Text, primary_key=True), Column("blobs", Text), Column("home", Text)
+    )
     op.bulk_insert(settings, [{"id": uuid.uuid4().hex}])
     op.create_table(
         "cnnreg_models",

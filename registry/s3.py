@@ -1,0 +1,104 @@
+"""Files named by their SHA-256, on S3, behind a local cache."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+import platformdirs
+
+from cnnreg.errors import UnavailableError, UsageError
+from cnnreg.registry.blobs import Entry, FolderStore, measure_file, partial_file, partial_name
+from cnnreg.registry.manifest import Blob
+from cnnreg.registry.schema import now
+
+try:
+    from botocore.exceptions import BotoCoreError, ClientError
+    from s3fs import S3FileSystem
+except ImportError:
+    raise UsageError("this registry keeps its files on S3: pip install 'cnnreg[s3]'") from None
+
+CACHE_KEEPS = timedelta(days=30)  # after a file's last use
+
+
+class S3Store:
+    """The endpoint and keys come from AWS's usual variables and files."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._cache = FolderStore(platformdirs.user_cache_path("cnnreg") / "blobs")
+
+    def __str__(self) -> str:
+        return self._url
+
+    @contextmanager
+    def _s3(self) -> Iterator[S3FileSystem]:
+        try:
+            yield S3FileSystem(
+                use_listings_cache=False,
+                default_block_size=16 * 2**20,
+                max_concurrency=4,
+                config_kwargs={"retries": {"total_max_attempts": 2}},
+            )
+        except (OSError, BotoCoreError, ClientError) as error:
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise UnavailableError(f"can't use the registry's files in {self}: {cause}") from None
+
+    def check_writable(self) -> None:
+        probe = f"{self}/{partial_name()}"
+        with self._s3() as s3:
+            s3.pipe_file(probe, b"")
+            with suppress(PermissionError):  # a writer needs no right to delete; gc will
+                s3.rm_file(probe)
+
+    def put(self, source: Path) -> Blob:
+        # Through the cache, so that what is uploaded is what was hashed.
+        blob = self._cache.put(source)
+        with self._s3() as s3:
+            s3.put_file(str(self._cache.path(blob)), f"{self}/{blob.sha256}", chunksize=s3.default_block_size)
+        self._trim_cache()
+        return blob
+
+    def holds(self, blob: Blob) -> bool:
+        with self._s3() as s3:
+            return bool(s3.exists(f"{self}/{blob.sha256}"))
+
+    def measure(self, blob: Blob) -> Blob | None:
+        with partial_file(self._cache.folder) as partial:
+            return measure_file(partial) if self._download(blob, partial) else None
+
+    def fetch(self, blob: Blob) -> Path | None:
+        if cached := self._cache.fetch(blob):
+            with suppress(PermissionError):
+                os.utime(cached)
+            return cached
+        self._trim_cache()
+        with partial_file(self._cache.folder) as partial:
+            if self._download(blob, partial) and self._cache.adopt(partial) == blob:
+                return self._cache.path(blob)
+        return None
+
+    def _download(self, blob: Blob, target: Path) -> bool:
+        with self._s3() as s3, suppress(FileNotFoundError):
+            s3.get_file(f"{self}/{blob.sha256}", str(target))
+            return True
+        return False
+
+    def _trim_cache(self) -> None:
+        self._cache.remove(
+            entry.name for entry in self._cache.entries() if entry.written < now() - CACHE_KEEPS
+        )
+
+    def entries(self) -> list[Entry]:
+        with self._s3() as s3, suppress(FileNotFoundError):
+            files = [found for found in s3.ls(self._url, detail=True) if found["type"] == "file"]
+            return [
+                Entry(file["name"].rpartition("/")[2], file["size"], file["LastModified"]) for file in files
+            ]
+        return []
+
+    def remove(self, names: Iterable[str]) -> None:
+        with self._s3() as s3:
+            for name in names:  # one by one, as the bulk call hides refusals
+                s3.rm_file(f"{self}/{name}")
