@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cnnreg.converters.published import PUBLISHED, Published
+from cnnreg.converters.published import PUBLISHED, PublishedFile
 from cnnreg.errors import NotFoundError, UsageError, listing
 from cnnreg.registry.manifest import Preprocessing
 
@@ -32,8 +32,8 @@ class Entry:
         return 1000 if self.data_set == "imagenet" else 10
 
     @property
-    def published(self) -> Published | None:
-        return PUBLISHED.get(self.name)
+    def published(self) -> tuple[PublishedFile, ...]:
+        return PUBLISHED.get(self.name, ())
 
     def options(self, chosen: Mapping[str, str] | None = None) -> dict[str, str]:
         """Every option that this network takes: as chosen, else its default."""

@@ -88,12 +88,12 @@ class Residual(nn.Module):
         self.relu = relu()
 
     @property
-    def branch(self) -> list[nn.Module]:
-        return [getattr(self, name) for name in self._branch]
+    def branch(self) -> dict[str, nn.Module]:
+        return {name: getattr(self, name) for name in self._branch}
 
     def forward(self, x: Tensor) -> Tensor:
         residual = x
-        for layer in self.branch:
+        for layer in self.branch.values():
             residual = layer(residual)
         output: Tensor = self.relu(residual + self.downsample(x))
         return output
