@@ -1,0 +1,103 @@
+"""`cnnreg train`."""
+
+from pathlib import Path
+
+import click
+
+from cnnreg.cli.commands.export import network_options
+from cnnreg.cli.options import device_option, json_option, option, registry_option
+from cnnreg.cli.output import print_json, printable, remark
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _parse_settings(
+    _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f"{text!r} is not FIELD=VALUE, such as mirror=false")
+    return {field.strip(): value.strip() for field, _, value in (text.partition("=") for text in texts)}
+
+
+@click.command()
+@click.argument("network")
+@click.argument("data", type=click.Path(path_type=Path))
+@option(
+    "--from", "parent", metavar="REF", help="Fine-tune this version, or grow a deeper VGG from this vgg11."
+)
+@option("--freeze", is_flag=True, help="With --from: train only a new softmax, which is far quicker.")
+@option("--name", help="The name to register under.  [default: NETWORK]")
+@option("--epochs", type=click.IntRange(min=1), help="The recipe's schedule is scaled to fit.")
+@option("--batch-size", type=click.IntRange(min=1), help="A smaller batch lowers the rate in proportion.")
+@option("--rate", type=click.FloatRange(min=0, min_open=True), help="The learning rate at its highest.")
+@option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="FIELD=VALUE",
+    callback=_parse_settings,
+    help="Change any field of the recipe, such as mirror=false.",
+)
+@option(
+    "--seed", type=click.IntRange(0, 2**32), default=0, help="Of initial weights, order and augmentation."
+)
+@network_options
+@option(
+    "--checkpoints",
+    type=_FOLDER,
+    help="Where the state to resume from lies.  [default: your cache directory]",
+)
+@option("--keep-epochs", type=_FOLDER, help="Keep the weights of every epoch in this folder.")
+@device_option
+@registry_option
+@json_option
+def train(
+    network: str,
+    data: Path,
+    parent: str | None,
+    freeze: bool,
+    name: str | None,
+    epochs: int | None,
+    batch_size: int | None,
+    rate: float | None,
+    settings: dict[str, str],
+    seed: int,
+    options: dict[str, str],
+    checkpoints: Path | None,
+    keep_epochs: Path | None,
+    device: str,
+    location: str | None,
+    as_json: bool,
+) -> None:
+    """Train a network by its paper's recipe, or fine-tune one; then export and register it.
+
+    DATA is a folder of class folders, a CSV of file and class, or a folder of IDX files. Prints the
+    new version's reference. After a kill, the same command resumes from the last whole epoch.
+
+    \b
+    cnnreg train resnet18 photos/ --from resnet18 --freeze --name birds
+    """
+    from cnnreg.converters.training.plan import Job
+    from cnnreg.converters.training.run import train
+    from cnnreg.registry import Registry
+
+    shorthands = {"epochs": epochs, "batch_size": batch_size, "rate": rate}
+    job = Job(
+        network=network,
+        data=data,
+        name=name,
+        options=options,
+        parent=parent,
+        freeze=freeze,
+        overrides=settings | {field: value for field, value in shorthands.items() if value},
+        seed=seed,
+        device=device,
+        checkpoints=checkpoints,
+        keep_epochs=keep_epochs,
+    )
+    version = train(Registry(location), job, lambda message: remark(printable(message)))
+    if version and as_json:
+        print_json({"model": str(version), "network": network, **version.manifest.details["training"]})
+    elif version:
+        click.echo(version)

@@ -1,0 +1,102 @@
+"""What a run keeps on disk: the state to resume from, and on request the weights of every epoch."""
+
+import json
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from cnnreg.errors import ConflictError, InputError, NotFoundError
+from cnnreg.registry import Version
+
+FORMAT = 1
+_RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    file: Path
+    epochs: Path | None
+
+    def load(self) -> dict[str, Any] | None:
+        if not self.file.exists():
+            return None
+        try:
+            state: dict[str, Any] = torch.load(self.file, "cpu", weights_only=True)
+        except (RuntimeError, EOFError, pickle.UnpicklingError):
+            raise InputError(f"the checkpoint {self.file} is damaged; delete it to start again") from None
+        return state
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        _write_whole(self.file, lambda file: torch.save(state, file))
+
+    def keep_epoch(self, epoch: int, weights: Mapping[str, Tensor]) -> None:
+        if self.epochs:
+            content = safetensors.torch.save({key: value.contiguous() for key, value in weights.items()})
+            _write_whole(self.epochs / f"epoch-{epoch:03}.safetensors", lambda file: file.write(content))
+
+    def discard(self) -> None:
+        self.file.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_checkpoints(folder: Path, name: str, fingerprint: str, epochs: Path | None) -> Iterator[Checkpoints]:
+    """The fingerprint covers all that shapes a run, so only the same run finds this checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / f"{name}-{fingerprint[:16]}.v{FORMAT}.pt"
+    lock = FileLock(file.with_suffix(".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ConflictError(f"another process is training this very run, at {file}; wait for it") from None
+    try:
+        if epochs:
+            _claim(epochs, fingerprint)
+        yield Checkpoints(file, epochs)
+    finally:
+        lock.release()
+
+
+def kept_epochs(folder: Path, version: Version) -> dict[int, Path]:
+    """The weights that `--keep-epochs` left while this version trained, by epoch; 0 is the start."""
+    if _owner(folder) is None:
+        raise NotFoundError(f"{folder} holds no epochs; train with --keep-epochs {folder}")
+    if _owner(folder) != version.manifest.fingerprint:
+        raise ConflictError(f"{folder} holds the epochs of another run than {version}'s")
+    files = folder.glob("epoch-*.safetensors")
+    return dict(sorted((int(file.stem.removeprefix("epoch-")), file) for file in files))
+
+
+def _claim(folder: Path, fingerprint: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if _owner(folder) not in (None, fingerprint):
+        raise ConflictError(f"{folder} holds the epochs of another run; give --keep-epochs another folder")
+    record = json.dumps({"format": FORMAT, "fingerprint": fingerprint}).encode()
+    _write_whole(folder / _RUN_FILE, lambda file: file.write(record))
+
+
+def _owner(folder: Path) -> str | None:
+    try:
+        return str(json.loads((folder / _RUN_FILE).read_bytes())["fingerprint"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError):
+        return ""
+
+
+def _write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
