@@ -1,6 +1,32 @@
 """The classic CNNs as an image-classification service."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 # ONNX Runtime reports usage to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__all__ = ["AsyncClient", "Classifier", "Client", "CnnregError", "Record", "Registry"]
+
+if TYPE_CHECKING:
+    from cnnreg.client import AsyncClient, Client
+    from cnnreg.errors import CnnregError
+    from cnnreg.records import Record
+    from cnnreg.registry import Registry
+    from cnnreg.service.inference.classifier import Classifier
+else:
+    _HOMES = {
+        "AsyncClient": "client",
+        "Classifier": "service.inference.classifier",
+        "Client": "client",
+        "CnnregError": "errors",
+        "Record": "records",
+        "Registry": "registry",
+    }
+
+    def __getattr__(name):
+        # On first use, so that the command line and the client import only what they need.
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cnnreg' has no attribute {name!r}")
+        return getattr(import_module(f"cnnreg.{_HOMES[name]}"), name)

@@ -1,6 +1,8 @@
 """Answers, as the Python API returns them and as `--json` prints them."""
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Prediction(msgspec.Struct, frozen=True, gc=False):
@@ -19,3 +21,37 @@ class Record(msgspec.Struct):
     top: list[Prediction] = []
     error: str | None = None
     untrained: bool | msgspec.UnsetType = msgspec.UNSET  # present only when true
+
+
+class ScoreMap(msgspec.Struct, kw_only=True):
+    """Scores at every position. Cell i is centred on pixel `centre + i * stride` of the image as seen."""
+
+    model: str
+    image_height: int
+    image_width: int
+    stride: int
+    centre: float
+    classes: list[int]
+    logits: NDArray[np.float32]  # [classes, rows, columns]
+    untrained: bool
+
+
+class ModelSummary(msgspec.Struct):
+    model: str
+    network: str
+    aliases: list[str]
+    untrained: bool
+
+
+class ModelDescription(msgspec.Struct, kw_only=True):
+    model: str
+    network: str
+    labels: list[str]
+    protocols: list[str]
+    default_protocol: str
+    resize: int
+    crop: int
+    scales: list[int]
+    origin: str
+    licence: str
+    untrained: bool

@@ -5,6 +5,8 @@ from hypothesis import settings
 
 from tests.support import SHARED_DATA
 
+pytest_plugins = ["tests.servers"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

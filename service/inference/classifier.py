@@ -137,19 +137,27 @@ def _outcome(started: Future[Scores] | CnnregError) -> Outcome:
         return error
 
 
+def check_member_count(count: int) -> None:
+    if count > MAX_MEMBERS:
+        raise UsageError(f"an ensemble of {count} models is too large; the limit is {MAX_MEMBERS}")
+
+
 def check_ensemble(versions: Sequence[Version]) -> None:
-    if len(versions) > MAX_MEMBERS:
-        raise UsageError(f"an ensemble of {len(versions)} models is too large; the limit is {MAX_MEMBERS}")
+    check_member_count(len(versions))
     first, *others = versions
     for other in others:
         if other.manifest.labels != first.manifest.labels:
             raise ConflictError(f"{first} and {other} have different labels, so they can't form an ensemble")
 
 
+def name_of(models: Sequence[Model]) -> str:
+    return "+".join(model.name for model in models)
+
+
 def make_record(source: str, models: Sequence[Model], outcome: Outcome, top: int) -> Record:
     if top < 1:
         raise UsageError(f"top must be at least 1, not {top}")
-    record = Record(source, "+".join(model.name for model in models), models[0].protocol.name)
+    record = Record(source, name_of(models), models[0].protocol.name)
     if not all(model.version.manifest.trained for model in models):
         record.untrained = True
     if isinstance(outcome, CnnregError):

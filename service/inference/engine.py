@@ -52,9 +52,8 @@ Program = Generator[Sequence[Run], Sequence[Sequence[Floats]], Result]
 class Observer:
     """Hears what the engine does. This one ignores it."""
 
-    def decoded(self, images: int, waited: float, took: float) -> None: ...
-
-    def ran(self, model: str, views: int, waited: float, took: float) -> None: ...
+    def batch(self, stage: str, model: str, size: int, waited: float, took: float) -> None:
+        """A batch passed the stage `decode` or `network`. `model` and `waited` are its first item's."""
 
 
 class Task(Generic[Result]):
@@ -157,7 +156,7 @@ class Engine:
         try:
             started = time.perf_counter()
             sources = decoder.decode([task.order for task in tasks])
-            self._observer.decoded(len(tasks), started - tasks[0].queued, time.perf_counter() - started)
+            self._report("decode", tasks[0].runs[0], len(tasks), tasks[0].queued, started)
             for task, source in zip(tasks, sources, strict=True):
                 if isinstance(source, CnnregError):
                     task.fail(source)
@@ -179,8 +178,7 @@ class Engine:
         first, started = slots[0], time.perf_counter()
         try:
             outputs = lane.run([(slot.task.source, slot.run.view) for slot in slots], first.run.outputs)
-            took = time.perf_counter() - started
-            self._observer.ran(first.run.model, len(slots), started - first.task.queued, took)
+            self._report("network", first.run, len(slots), first.task.queued, started)
             for slot, rows in zip(slots, zip(*outputs, strict=True), strict=True):
                 if slot.task.accept(slot.place, rows):
                     self._queue_runs(slot.task)
@@ -190,6 +188,9 @@ class Engine:
                 self._run(lane, slots[half:])
             else:
                 _fail([slot.task for slot in slots], error)
+
+    def _report(self, stage: str, first: Run, size: int, queued: float, started: float) -> None:
+        self._observer.batch(stage, first.model, size, started - queued, time.perf_counter() - started)
 
 
 class Caller:

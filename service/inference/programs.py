@@ -119,6 +119,15 @@ def mapping(
     return Task(image, program())
 
 
+def warm_up(engine: Engine, model: Model) -> None:
+    """Run one grey view through each of the model's graphs, which also shows that they work."""
+    grey = np.full((model.protocol.crop, model.protocol.crop, 3), 128, np.uint8)
+    one_each = {ballot.graph: ballot for ballot in protocols.ballots(model.protocol, size_of(grey))[::-1]}
+    task = Task(grey, _vote([model], [list(one_each.values())]))
+    engine.submit([task])
+    task.future.result()
+
+
 def softmax(logits: Floats) -> Floats:
     """Over the first axis, which holds the classes."""
     highest = logits.max(axis=0)
@@ -134,7 +143,7 @@ def _vote(models: Sequence[Model], ballots: Sequence[Sequence[Ballot]]) -> Progr
     features: list[Floats] = []
     weights: list[float] = []
     cast = views = 0
-    for checkpoint in (*models[0].protocol.checkpoints, total):
+    for checkpoint in (*(early for early in models[0].protocol.checkpoints if early < total), total):
         stage = [(model, b) for model, own in zip(models, ballots, strict=True) for b in own[cast:checkpoint]]
         outputs = iter((yield [run for model, ballot in stage for run in model.runs(ballot)]))
         for _, ballot in stage:
@@ -174,7 +183,7 @@ def _lead(probabilities: Floats) -> float:
 
 
 def _safe_lead(cast: int, total: int) -> float:
-    """A lead that the remaining votes seldom overturn. Stopping early is AdapTTA's idea (Mocerino et al. 2021)."""
+    """A lead that the remaining votes seldom overturn. The idea is AdapTTA's (Mocerino et al. 2021)."""
     return 0.6 * (total - cast) / ((total - 1) * math.sqrt(cast))
 
 

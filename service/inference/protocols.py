@@ -59,6 +59,7 @@ PROTOCOLS = {
         Protocol("overfeat", (Pass(views.covering, OFFSET, tuple(views.OVERFEAT_SIDES)),)),
     )
 }
+FOR_ENSEMBLES = "center"
 _TAKE_SCALES = ("dense", "multi-scale")
 
 
@@ -71,9 +72,9 @@ def named(name: str) -> Protocol:
 def default_name(manifests: Sequence[Manifest], *, all_probabilities: bool = False) -> str:
     """`adaptive` keeps only ten-crop's top class, so it is no default where the rest matters."""
     name = manifests[0].default_protocol
-    if len(manifests) > 1 or (all_probabilities and named(name).checkpoints):
-        return "center"
-    return name
+    if len(manifests) > 1:
+        return FOR_ENSEMBLES
+    return "center" if all_probabilities and named(name).checkpoints else name
 
 
 def choose(name: str, manifest: Manifest, scales: Sequence[int] = ()) -> Protocol:

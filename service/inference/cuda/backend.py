@@ -4,7 +4,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, cast
 
 import cupy as cp
 import numpy as np
@@ -42,11 +43,6 @@ class Gpu(threading.local):
         cp.cuda.Device(index).use()
         self.stream = cp.cuda.Stream(non_blocking=True)
 
-    @cached_property
-    def decoder(self) -> Any:
-        # With fancy upsampling its pixels are exactly Pillow's.
-        return nvimgcodec.Decoder(device_id=self.index, max_num_cpu_threads=4, options=":fancy_upsampling=1")
-
     def upload(self, canvases: Mapping[Size, Pixels] | CnnregError) -> Rasters | CnnregError:
         if isinstance(canvases, CnnregError):
             return canvases
@@ -81,31 +77,50 @@ class UploadingDecoder(PillowDecoder):
             return [self._gpu.upload(each) for each in canvases]
 
 
-class JpegDecoder:
-    depth = 2
+class Codecs:
+    """The few nvImageCodec decoders that all threads share, each with its own stream."""
 
-    def __init__(self, gpu: Gpu, capacity: int) -> None:
-        self._gpu, self._capacity = gpu, capacity
+    count = 2
+
+    def __init__(self, index: int) -> None:
         self._as_stored = nvimgcodec.DecodeParams(apply_exif_orientation=False)
+        self._idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+        for _ in range(self.count):
+            # With fancy upsampling its pixels are exactly Pillow's.
+            decoder = nvimgcodec.Decoder(
+                device_id=index, max_num_cpu_threads=4, options=":fancy_upsampling=1"
+            )
+            self._idle.put((decoder, cp.cuda.Stream(non_blocking=True)))
+
+    def decode(self, files: list[bytes]) -> Sequence[Any]:
+        """An image on the device for each file, or None."""
+        decoder, stream = self._idle.get()
+        try:
+            return decoder.decode(files, params=self._as_stored, cuda_stream=stream.ptr)  # type: ignore[no-any-return]
+        except RuntimeError:  # one file that it can't parse must not fail the others
+            return [None] * len(files)
+        finally:
+            self._idle.put((decoder, stream))
+            stream.synchronize()
+
+
+class JpegDecoder:
+    depth = Codecs.count
+
+    def __init__(self, gpu: Gpu, codecs: Codecs, capacity: int) -> None:
+        self._gpu, self._codecs, self._capacity = gpu, codecs, capacity
 
     def batch_size(self, waiting: int) -> int:
         return min(waiting, self._capacity)
 
     def decode(self, orders: Sequence[Order]) -> Sequence[Rasters | CnnregError]:
-        files = [order.image.data for order in orders]
-        with explained():
-            try:
-                images = self._gpu.decoder.decode(
-                    files, params=self._as_stored, cuda_stream=self._gpu.stream.ptr
-                )
-            except RuntimeError:  # one file that it can't parse must not fail the others
-                images = [None] * len(orders)
-            self._gpu.stream.synchronize()
+        with explained(), cp.cuda.Device(self._gpu.index):
+            images = self._codecs.decode([cast(Header, order.image).data for order in orders])
             return [self._source(order, image) for order, image in zip(orders, images, strict=True)]
 
     def _source(self, order: Order, image: Any) -> Rasters | CnnregError:
-        header = order.image
-        if image is not None and isinstance(header, Header):
+        header = cast(Header, order.image)
+        if image is not None:
             interface = image.__cuda_array_interface__
             raster = Raster.of(interface, image, header.orientation)
             if (raster.height, raster.width, interface["shape"][2]) == (header.height, header.width, 3):
@@ -171,7 +186,8 @@ class CudaBackend:
         self.description = f"cuda:{index} ({name})"
         self.pixel_budget = cp.cuda.Device(index).mem_info[1] // 32
         self._pillow = UploadingDecoder(self._gpu, cores)
-        self._jpeg = [(most, JpegDecoder(self._gpu, capacity)) for most, capacity in JPEG_BATCHES]
+        codecs = Codecs(index)
+        self._jpeg = [(most, JpegDecoder(self._gpu, codecs, capacity)) for most, capacity in JPEG_BATCHES]
         self.decode_threads = cores + JpegDecoder.depth
         self._compile_kernel()
 

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I. cnnreg/protos/*.proto
+
+.PHONY: run test test-integration test-slow lint protos bench
+
+# Export ResNet-50, serve it, and classify IMAGES (else a sample photo) through gRPC.
+run: .venv/installed
+	$(BIN)/python examples/quickstart.py $(IMAGES)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Against real PostgreSQL, S3, Ray and other projects' clients.
+test-integration: .venv/installed
+	bash tests/integration/install.sh
+	$(BIN)/pytest -m integration
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow --timeout 3600
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv/installed
+	$(PROTOC) --python_out=. --grpc_python_out=. --mypy_out=quiet:. --mypy_grpc_out=quiet:.
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.width
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,postgres,s3,ray]'
+	touch $@

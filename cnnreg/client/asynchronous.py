@@ -1,0 +1,80 @@
+"""The client for asyncio."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Self
+
+import grpc
+import tenacity
+
+from cnnreg import wire
+from cnnreg.client.connection import Connection
+from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, pieces, score_map_request
+from cnnreg.inputs import ImageLike, Images
+from cnnreg.protos import classifier_pb2 as pb
+from cnnreg.records import ModelDescription, ModelSummary, Record, ScoreMap
+
+
+class AsyncClient(Connection):
+    """`Client`'s methods as coroutines. Make it inside the event loop that will use it."""
+
+    _grpc = grpc.aio
+
+    async def classify(
+        self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
+    ) -> list[Record]:
+        if isinstance(images, bytes):  # nothing to read or encode, so no need for a thread
+            return await self._classify(next(pieces(model, images, tta, top, scales)))
+        return [record async for record in self.stream(model, images, tta=tta, top=top, scales=scales)]
+
+    async def stream(
+        self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
+    ) -> AsyncIterator[Record]:
+        remaining = pieces(model, images, tta, top, scales)
+        pending: deque[asyncio.Task[list[Record]]] = deque()
+        try:
+            while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
+                if piece:
+                    pending.append(asyncio.create_task(self._classify(piece)))
+                if not piece or len(pending) == PIECES_IN_FLIGHT:
+                    for record in await pending.popleft():
+                        yield record
+        finally:
+            for task in pending:
+                task.cancel()
+            await asyncio.gather(*pending, return_exceptions=True)
+
+    async def score_map(
+        self, model: str, image: ImageLike, *, scale: int | None = None, top: int | None = None
+    ) -> ScoreMap:
+        request = await asyncio.to_thread(score_map_request, model, image, scale, top)
+        return wire.unpack_score_map(await self._call("ScoreMap", request))
+
+    async def models(self) -> list[ModelSummary]:
+        response = await self._call("ListModels", pb.ListModelsRequest())
+        return [wire.unpack(ModelSummary, each) for each in response.models]
+
+    async def describe(self, model: str) -> ModelDescription:
+        return wire.unpack(
+            ModelDescription, await self._call("DescribeModel", pb.DescribeModelRequest(model=model))
+        )
+
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _classify(self, piece: Piece) -> list[Record]:
+        return piece.records(await self._call("Classify", piece.request))
+
+    async def _call(self, method: str, request: object) -> Any:
+        async def attempt() -> Any:
+            with self._our_errors():
+                return await self._start(method, request)
+
+        return await tenacity.AsyncRetrying(**self._retry_policy())(attempt)

@@ -1,0 +1,51 @@
+"""Records to and from the messages of `cnnreg.v1`, whose fields have the same names."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from google.protobuf.message import Message
+from msgspec.structs import asdict
+
+from cnnreg.protos import classifier_pb2 as pb
+from cnnreg.records import Prediction, Record, ScoreMap
+
+Struct = TypeVar("Struct", bound=msgspec.Struct)
+
+
+def unpack(kind: type[Struct], message: Message, **others: object) -> Struct:
+    fields = {name: _plain(getattr(message, name)) for name in kind.__struct_fields__ if name not in others}
+    return kind(**fields, **others)
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def pack_record(record: Record) -> pb.Result:
+    return pb.Result(
+        model=record.model,
+        tta=record.tta,
+        views=record.views,
+        top=[pb.Prediction(index=p.index, label=p.label, probability=p.probability) for p in record.top],
+        error=record.error or "",
+        untrained=record.untrained is True,
+    )
+
+
+def unpack_record(source: str, result: pb.Result) -> Record:
+    top = [Prediction(each.index, each.label, each.probability) for each in result.top]
+    untrained = result.untrained or msgspec.UNSET
+    return Record(source, result.model, result.tta, result.views, top, result.error or None, untrained)
+
+
+def pack_score_map(score_map: ScoreMap) -> pb.ScoreMapResponse:
+    _, rows, columns = score_map.logits.shape
+    fields: dict[str, Any] = asdict(score_map) | {"logits": score_map.logits.astype("<f4").tobytes()}
+    return pb.ScoreMapResponse(**fields, rows=rows, columns=columns)
+
+
+def unpack_score_map(response: pb.ScoreMapResponse) -> ScoreMap:
+    logits = np.frombuffer(response.logits, "<f4").reshape(-1, response.rows, response.columns)
+    return unpack(ScoreMap, response, logits=logits)

@@ -1,0 +1,66 @@
+"""Whether a worker takes a call: better to refuse it at once than to answer it too late."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cnnreg.errors import OverloadedError
+
+# The engine works through a large call piece by piece, so none counts for more than this part of a limit.
+LARGEST_SHARE = 1 / 16
+MAX_WAIT_SECONDS = 10.0
+# The part of a call's deadline that it may expect to spend behind others.
+DEADLINE_SHARE = 0.6
+_MEMORY = 0.98
+
+
+class Admission:
+    """Bounds the queue by views, by decoded pixels, and by the wait that the recent pace predicts."""
+
+    def __init__(self, views: int, pixels: int) -> None:
+        self._max_views, self._max_pixels = views, pixels
+        self._calls = self._views = self._pixels = 0
+        self._recent_seconds, self._recent_views = 0.0, 0.0
+        self._last_progress = 0.0
+
+    @contextmanager
+    def admit(self, views: int, pixels: int, seconds_left: float | None) -> Iterator[None]:
+        views = min(views, int(self._max_views * LARGEST_SHARE))
+        pixels = min(pixels, int(self._max_pixels * LARGEST_SHARE))
+        if not self._calls:
+            self._last_progress = time.monotonic()
+        elif reason := self._refusal(views, pixels, seconds_left):
+            raise OverloadedError(f"the server is full ({reason}); try again shortly")
+        self._count(1, views, pixels)
+        try:
+            yield
+        finally:
+            self._count(-1, -views, -pixels)
+
+    def finished(self, views: int) -> None:
+        """An image of this many views has been answered."""
+        now = time.monotonic()
+        self._recent_seconds = _MEMORY * self._recent_seconds + now - self._last_progress
+        self._recent_views = _MEMORY * self._recent_views + views
+        self._last_progress = now
+
+    def _refusal(self, views: int, pixels: int, seconds_left: float | None) -> str | None:
+        if self._views + views > self._max_views:
+            return "too many views are queued"
+        if self._pixels + pixels > self._max_pixels:
+            return "too many pixels are queued"
+        pace = self._recent_seconds / max(self._recent_views, 1)
+        if self._calls * pace > MAX_WAIT_SECONDS:
+            return "too many calls are queued"
+        # Callers take turns, so each gets ahead of this one by at most as many views as it has itself.
+        if (
+            seconds_left is not None
+            and min(self._views, self._calls * views) * pace > DEADLINE_SHARE * seconds_left
+        ):
+            return "the call would miss its deadline"
+        return None
+
+    def _count(self, calls: int, views: int, pixels: int) -> None:
+        self._calls += calls
+        self._views += views
+        self._pixels += pixels

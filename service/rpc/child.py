@@ -1,0 +1,41 @@
+"""Where a supervised process starts. It runs until its line to the supervisor closes, for any reason."""
+
+import asyncio
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+import uvloop
+
+from cnnreg.errors import CnnregError
+from cnnreg.service.rpc.logs import start_logging
+
+
+async def _run(role: str, line: Connection) -> None:
+    settings, arguments = line.recv()
+    start_logging(settings.log_level)
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def hung_up() -> None:
+        loop.remove_reader(line.fileno())
+        stop.set()
+
+    def report(news: object) -> None:
+        with suppress(OSError):
+            line.send(news)
+
+    loop.add_reader(line.fileno(), hung_up)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    try:
+        await resolve_name(role)(settings, *arguments, stop=stop, ready=report)
+    except (CnnregError, OSError) as error:
+        report(error)
+    await asyncio.sleep(0)  # lets the last answers out
+    os._exit(0)  # without waiting for a thread that is loading a model or stuck on the database
+
+
+if __name__ == "__main__":
+    uvloop.run(_run(sys.argv[1], Connection(int(sys.argv[2]))))

@@ -1,0 +1,188 @@
+"""The loaded models, kept in step with the registry."""
+
+import logging
+import threading
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from cnnreg.errors import CnnregError, NotFoundError, listing
+from cnnreg.registry import Registry, Route, Summary, Version
+from cnnreg.registry.references import Reference
+from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.engine import Engine, Files
+from cnnreg.service.rpc import metrics
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+RETRY_SECONDS = 10.0
+# On a GPU each choice of scales holds sessions of its own, which the memory budget doesn't see.
+MAX_ENTRIES = 64
+
+
+class Loaded(Protocol):
+    @property
+    def networks(self) -> Mapping[str, Network]: ...
+
+
+LoadedT = TypeVar("LoadedT", bound=Loaded, covariant=True)
+
+
+class Use(Hashable, Protocol[LoadedT]):
+    """What a version is wanted for, and so which of its graphs to load."""
+
+    def load(self, engine: Engine, version: Version, files: Files) -> LoadedT:
+        """Return once it is warm."""
+
+
+@dataclass
+class Served(Generic[LoadedT]):
+    """A route with its versions loaded. A call keeps the one that it started with."""
+
+    route: Route
+    loaded: Mapping[Version, LoadedT]
+    used: float = field(default_factory=time.monotonic)
+
+    def pick(self, image: bytes) -> LoadedT:
+        return self.loaded[self.route.pick(image)]
+
+
+class ModelPool:
+    """Loads on demand, swaps when a reference moves, and unloads the least recently used.
+
+    With `exposed` references, it serves only those: every version of a bare name, else just what is named.
+    """
+
+    def __init__(self, registry: Registry, engine: Engine, budget: int, exposed: Sequence[str] = ()) -> None:
+        self._registry, self._engine, self._budget = registry, engine, budget
+        self._exposed = [Reference.parse(reference) for reference in exposed]
+        self._served: dict[tuple[str, Use[Any]], Served[Any]] = {}
+        self._locks: dict[str, threading.Lock] = {}
+        self._retry_at: dict[Route, float] = {}
+        self._outage: str | None = None
+        threading.Thread(target=self._follow, name="follow", daemon=True).start()
+
+    def cached(self, reference: str, use: Use[LoadedT]) -> Served[LoadedT] | None:
+        if served := self._served.get((reference, use)):
+            served.used = time.monotonic()
+        return served
+
+    def get(self, reference: str, use: Use[LoadedT]) -> Served[LoadedT]:
+        """Blocks while it loads, but only callers of the same name."""
+        name = self.route(reference).stable.name
+        with self._locks.setdefault(name, threading.Lock()):
+            if not (served := self.cached(reference, use)):
+                served = self._served[reference, use] = self._load(self.route(reference), use)
+                self._evict()
+        return served
+
+    def route(self, reference: str) -> Route:
+        """Where a reference is being served from; this needs no database once it is loaded."""
+        known = (served.route for (key, _), served in self._served.copy().items() if key == reference)
+        return next(known, None) or self._registry.route(self._expose(reference))
+
+    def versions(self) -> list[Summary]:
+        """Those that callers can reach."""
+        if not self._exposed:
+            return self._registry.versions()
+        whole, pinned = self._whole_names(), self._pinned_versions()
+        names = sorted({reference.name for reference in self._exposed})
+        summaries = (summary for name in names for summary in self._registry.versions(name))
+        return [summary for summary in summaries if summary.name in whole or str(summary) in pinned]
+
+    def _expose(self, reference: str) -> str:
+        """What to ask the registry for, if the reference is one that this server serves."""
+        wanted = Reference.parse(reference)
+        if not self._exposed or wanted.name in self._whole_names() or wanted in self._exposed:
+            return reference
+        same_name = [each for each in self._exposed if each.name == wanted.name]
+        if same_name and wanted == Reference(wanted.name):
+            return str(same_name[0])
+        if same_name and reference in self._pinned_versions():
+            return reference
+        raise NotFoundError(f"{reference} is not served here; this server has {listing(self._exposed)}")
+
+    def _whole_names(self) -> set[str]:
+        return {each.name for each in self._exposed if each == Reference(each.name)}
+
+    def _pinned_versions(self) -> set[str]:
+        routes = [self.route(str(each)) for each in self._exposed if each != Reference(each.name)]
+        return {str(version) for route in routes for version in _versions(route)}
+
+    def _load(self, route: Route, use: Use[LoadedT]) -> Served[LoadedT]:
+        loaded = {}
+        for version in _versions(route):
+            try:
+                loaded[version] = use.load(self._engine, version, self._registry.file)
+            except CnnregError as error:
+                if error.status != "INVALID_ARGUMENT":
+                    metrics.LOAD_FAILURES.labels(str(version), type(error).__name__).inc()
+                raise
+        return Served(route, loaded)
+
+    def _evict(self) -> None:
+        """A graph unloads when the last entry, and the last call, that use it are gone."""
+        entries = sorted(self._served.copy().items(), key=lambda entry: entry[1].used)
+        while len(entries) > 1 and (len(entries) > MAX_ENTRIES or _bytes(entries) > self._budget):
+            key, _ = entries.pop(0)
+            self._served.pop(key, None)
+            log.info("unloaded", extra={"reference": key[0]})
+
+    def _follow(self) -> None:
+        while True:
+            time.sleep(POLL_SECONDS)
+            try:
+                for reference in {reference for reference, _ in self._served.copy()}:
+                    self._refresh(reference)
+            except Exception as error:
+                metrics.REGISTRY_ERRORS.inc()
+                if self._outage != str(error):
+                    log.warning("can't follow the registry; still serving", extra={"error": str(error)})
+                self._outage = str(error)
+            else:
+                self._outage = None
+
+    def _refresh(self, reference: str) -> None:
+        try:
+            route = self._registry.route(self._expose(reference))
+        except NotFoundError:
+            for key in [key for key in self._served.copy() if key[0] == reference]:
+                self._served.pop(key, None)
+            return
+        entries = self._served.copy().items()
+        stale = {key: served for key, served in entries if key[0] == reference and served.route != route}
+        if not stale or time.monotonic() < self._retry_at.get(route, 0):
+            return
+        details = {"reference": reference, "model": "+".join(map(str, _versions(route)))}
+        fresh = {}
+        for key, old in stale.items():
+            try:
+                fresh[key] = self._load(route, key[1])
+                fresh[key].used = old.used
+            except CnnregError as error:
+                if error.status != "INVALID_ARGUMENT":
+                    self._retry_at[route] = time.monotonic() + RETRY_SECONDS
+                    log.error("can't load; the old version stays", extra={**details, "error": str(error)})
+                    return
+        self._served.update(fresh)
+        # A use that doesn't suit the new version goes, so that its callers learn why.
+        for key in stale.keys() - fresh.keys():
+            self._served.pop(key, None)
+        self._evict()
+        log.info("swapped", extra=details)
+
+
+def _versions(route: Route) -> list[Version]:
+    return [route.stable, route.canary] if route.canary else [route.stable]
+
+
+def _bytes(entries: Sequence[tuple[object, Served[Loaded]]]) -> int:
+    graphs = {
+        version.manifest.files[graph]
+        for _, served in entries
+        for version, loaded in served.loaded.items()
+        for graph in loaded.networks
+    }
+    return sum(blob.size for blob in graphs)

@@ -1,0 +1,75 @@
+"""A real `cnnreg serve`, for tests and benchmarks."""
+
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+import urllib.request
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import CNNREG
+
+
+class Server:
+    """Starts on a free loopback port, and returns once the server says that it is ready."""
+
+    def __init__(self, registry, *arguments, listen="127.0.0.1:0", device="cpu", program=CNNREG, **popen):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        options = ["--registry", registry, "--listen", listen, "--device", device, *arguments]
+        self.process = subprocess.Popen(
+            [*program, "serve", *map(str, options)],
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            **popen,
+        )
+        self.greeting = self.process.stdout.readline()
+        assert self.greeting, self.log
+        self.address, *self._metrics = re.findall(r" on (\S+:\d+)", self.greeting)
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 2**26, 0).decode()
+
+    def events(self, event):
+        lines = [json.loads(line) for line in self.log.splitlines() if line.startswith("{")]
+        return [line for line in lines if line["event"] == event]
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels. Needs `--metrics 127.0.0.1:0`."""
+        with urllib.request.urlopen(f"http://{self._metrics[0]}/metrics") as response:
+            families = list(text_string_to_metric_families(response.read().decode()))
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def children(self, role=""):
+        """The processes whose role is `worker` or `frontend`, or all."""
+        return [child for child in psutil.Process(self.process.pid).children() if role in child.cmdline()[-2]]
+
+    def memory(self):
+        """Resident bytes, of all its processes."""
+        return sum(each.memory_info().rss for each in [psutil.Process(self.process.pid), *self.children()])
+
+    def stop(self):
+        self.process.terminate()
+        self.process.stdout.close()
+        return self.process.wait(60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+def eventually(condition, seconds=60):
+    """Wait for something that must happen. The limit only keeps a failing test from hanging."""
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "it never happened"
+        time.sleep(0.02)
+    return result
