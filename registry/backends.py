@@ -105,7 +105,7 @@ def backend_at(location: str | Path) -> Backend:
     url = _parse(str(location).strip())
     if url.get_backend_name() in ("postgresql", "postgres"):
         return PostgreSQL(url)
-    if url.get_backend_name() == "sqlite" and url.database:
+    if url.get_backend_name() == "sqlite" and url.database and not url.host:
         return SQLite(Path(url.database))
     raise UsageError(
         f"{url.drivername}:// can't hold a registry: give a folder, or a postgresql:// URL "

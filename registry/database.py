@@ -4,6 +4,7 @@ Readers see one snapshot. Writers take turns under one lock, so what a writer ha
 until it commits: version numbers, conditional moves and garbage collection all rest on that.
 """
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from cnnreg.errors import ConflictError, UnavailableError
 from cnnreg.registry.backends import Backend
 from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
 
+_READ_ONLY = re.compile("readonly database|read-only transaction|permission denied for")
 _alembic_lock = threading.Lock()  # Alembic keeps its context in globals
 
 
@@ -57,6 +59,11 @@ class Database:
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            if preamble == self.backend.begin_writing and _READ_ONLY.search(cause):
+                raise ConflictError(
+                    f"the registry {self.backend} is read-only for you ({cause}): "
+                    "get write access, or choose another with --registry"
+                ) from None
             raise UnavailableError(f"can't use the registry {self.backend}: {cause}") from None
 
     def _format(self, connection: Connection) -> int | None:

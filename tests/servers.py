@@ -111,6 +111,7 @@ class S3Server(Server):
             f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
         ]
         ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self._ports = ports.values()
         self.endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
         self.key, self.secret = _unique("key"), _unique("secret")
         self.environment = {
@@ -158,7 +159,14 @@ class S3Server(Server):
         )
 
     def probe(self):
-        self.filesystem().pipe_file(f"{self.new_bucket()}/probe", bytes(10_000))
+        # No write: in its first 15 seconds, SeaweedFS makes room for one bucket only.
+        self.filesystem().ls("")
+
+    def stop(self):
+        super().stop()
+        for port in self._ports:  # it has no option to put these elsewhere
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink(missing_ok=True)
 
     def new_bucket(self):
         """The `s3://` URL of an empty bucket."""

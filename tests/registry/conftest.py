@@ -15,7 +15,9 @@ def bucket(s3_server):
 def shared_location(postgres_server, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("CNNREG_BLOBS", bucket)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return postgres_server.new_database()
+    url = postgres_server.new_database()
+    yield url
+    postgres_server.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 
 @pytest.fixture(params=["sqlite-folder", pytest.param("postgres-s3", marks=pytest.mark.integration)])
