@@ -44,6 +44,17 @@ def open_images(path: Path) -> list[Sample]:
     return samples
 
 
+def data_name(path: Path) -> str:
+    """What to call the data in a record that others will see: "birds" or "birds/test", not its whole path."""
+    path = path.resolve()
+    vague = path.stem.lower() in (*_PARTS, "labels")
+    return _as_text(f"{path.parent.name}/{path.name}" if vague else path.name)
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def _read(path: Path) -> Parts:
     if not path.exists():
         raise NotFoundError(f"{path} does not exist; {_LAYOUTS}")
@@ -57,7 +68,11 @@ def _read(path: Path) -> Parts:
             for part, entry in entries.items()
         }
     return {
-        "train": [Sample(file, folder.name) for folder in _subfolders(path) for file in _image_files(folder)]
+        "train": [
+            Sample(file, _as_text(folder.name))
+            for folder in _subfolders(path)
+            for file in _image_files(folder)
+        ]
     }
 
 

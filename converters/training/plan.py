@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from cnnreg.converters.catalogue import Entry, lookup
+from cnnreg.converters.export import export_network
 from cnnreg.converters.training import recipes
 from cnnreg.converters.training.recipes import Recipe
 from cnnreg.datasets import Dataset, Sample, class_names, match_classes, open_dataset
@@ -56,7 +57,8 @@ class Plan:
 
 def make_plan(registry: Registry, job: Job) -> Plan:
     entry, name = lookup(job.network), job.name or job.network
-    parent = registry.resolve(job.parent) if job.parent else None
+    dataset = open_dataset(job.data)
+    parent = _parent(registry, job.parent, entry) if job.parent else None
     mode = _mode(job, parent)
     options = entry.options(job.options)
     if parent and mode != "grow":
@@ -67,7 +69,6 @@ def make_plan(registry: Registry, job: Job) -> Plan:
     recipe = (usual or recipes.from_scratch(entry)).overridden(job.overrides)
     _check_recipe(recipe, entry, mode)
 
-    dataset = open_dataset(job.data)
     labels, synsets = _labels(registry, name, dataset.train, job.data)
     try:
         registry.check_labels(name, labels)
@@ -84,6 +85,13 @@ def make_plan(registry: Registry, job: Job) -> Plan:
         labels=labels,
         synsets=synsets,
     )
+
+
+def _parent(registry: Registry, reference: str, entry: Entry) -> Version:
+    """`--from resnet18` exports the published weights if the registry has nothing of that name."""
+    if reference == entry.name and entry.published and not registry.versions(reference):
+        return export_network(registry, reference)
+    return registry.resolve(reference)
 
 
 def _mode(job: Job, parent: Version | None) -> Mode:

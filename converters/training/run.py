@@ -23,7 +23,7 @@ from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.plan import Job, Plan, make_plan
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.world import World, join
-from cnnreg.datasets import Sample, split
+from cnnreg.datasets import Sample, data_name, split
 from cnnreg.datasets.seen import SEEN, save_seen, seen_by
 from cnnreg.errors import ConflictError, InputError, listing
 from cnnreg.registry import Registry, Version
@@ -154,7 +154,7 @@ class _Run:
             scales=plan.entry.scales,
             origin=Origin(
                 kind="trained",
-                source=self.job.data.resolve().name,
+                source=data_name(self.job.data),
                 licence=parent.manifest.origin.licence if parent else None,
                 parent=str(parent) if parent else None,
             ),
