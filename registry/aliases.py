@@ -107,13 +107,17 @@ def remove(registry: Registry, alias: str, *, expect: int | None = None) -> Move
 
 def contenders(
     registry: Registry, alias: str, number: int, *, expect: int | None = None
-) -> tuple[Version | None, Version]:
-    """The stable version, if any, and the one that would replace it; refuses what `move` would."""
+) -> tuple[Version, Version]:
+    """The stable version and the one that would replace it, for a comparison before a `move`."""
     reference = parse_alias(alias)
     with registry.database.reading() as connection:
         candidate = _eligible(connection, reference, number)
         state = _read(connection, reference, expect)
-        return index.numbered(connection, reference.name, state.number) if state else None, candidate
+        if state is None:
+            raise ConflictError(
+                f"{reference} has no version to compare {candidate} with: first set it without --gate"
+            )
+        return index.numbered(connection, reference.name, state.number), candidate
 
 
 def history(registry: Registry, name: str) -> list[Move]:
@@ -121,7 +125,7 @@ def history(registry: Registry, name: str) -> list[Move]:
     reference = Reference.parse(name)
     if reference.number is not None:
         raise UsageError(f"history is kept by NAME or NAME@ALIAS: try `cnnreg history {reference.name}`")
-    query = select(moves.c[Move.__struct_fields__]).filter_by(name=reference.name).order_by(moves.c.id)
+    query = select(*moves.c[Move.__struct_fields__]).filter_by(name=reference.name).order_by(moves.c.id)
     if reference.alias:
         query = query.filter_by(alias=reference.alias)
     with registry.database.reading() as connection:

@@ -64,12 +64,11 @@ class Registry:
 
     def versions(self, name: str | None = None, *, deleted: bool = False) -> list[Summary]:
         """By name, then number; with `deleted`, those that can be restored instead."""
-        conditions = [~index.LIVE if deleted else index.LIVE]
         if name is not None:
             check_name(name)
-            conditions.append(versions.c.name == name)
+        named = [] if name is None else [versions.c.name == name]
         with self.database.reading() as connection:
-            return index.summaries(connection, *conditions)
+            return index.summaries(connection, ~index.LIVE if deleted else index.LIVE, *named)
 
     def summary(self, version: Version) -> Summary:
         with self.database.reading() as connection:

@@ -105,7 +105,7 @@ def summaries(connection: Connection, *conditions: ColumnElement[bool]) -> list[
         if row.canary:
             canaries[row.name, row.canary][row.alias] = row.share
 
-    query = select(versions.c["name", "number", "network", "origin", "created", "deleted"], TRAINED)
+    query = select(*versions.c["name", "number", "network", "origin", "created", "deleted"], TRAINED)
     # Sorted here, because each database has its own order for text.
     rows = sorted(map(tuple, connection.execute(query.where(*conditions))))
     return [

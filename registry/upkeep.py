@@ -82,7 +82,7 @@ def collect_garbage(
     # Versions go first, in a transaction of their own: a crash then leaves spare files, never missing ones.
     with registry.database.writing() as connection:
         _check_home(registry, connection, adopt)
-        rows = connection.execute(sql.select(versions.c["name", "number"]).where(expired))
+        rows = connection.execute(sql.select(*versions.c["name", "number"]).where(expired))
         removed = [f"{name}:{number}" for name, number in sorted(map(tuple, rows))]
         connection.execute(sql.delete(versions).where(expired))
         connection.execute(sql.delete(classes).where(classes.c.sha256.not_in(sql.select(versions.c.classes))))
@@ -126,7 +126,9 @@ def _holders(
 ) -> dict[Blob, list[tuple[str, str]]]:
     """For each blob, the versions that hold it and their names for it."""
     holders = defaultdict(list)
-    query = sql.select(versions.c["name", "number", "manifest"]).where(*conditions).order_by("name", "number")
+    query = (
+        sql.select(*versions.c["name", "number", "manifest"]).where(*conditions).order_by("name", "number")
+    )
     for row in connection.execute(query):
         for filename, blob in index.decode_manifest(row).files.items():
             holders[blob].append((f"{row.name}:{row.number}", filename))

@@ -1,16 +1,25 @@
 """`alias`, `rollback` and `history`: choosing which version serves."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from cnnreg.cli.options import json_option, option, registry_option
-from cnnreg.cli.output import print_json, print_table, remark
-from cnnreg.errors import UsageError
+from cnnreg.cli.options import device_option, json_option, option, registry_option
+from cnnreg.cli.output import print_json, print_table, printable, remark
+from cnnreg.errors import ConflictError, UsageError
 
 if TYPE_CHECKING:
-    from cnnreg.registry import Registry
+    from cnnreg.registry import Registry, Route, Version
     from cnnreg.registry.aliases import Move
+
+
+def _parse_share(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else float(text.removesuffix("%"))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a percentage, such as 10 or 0.5") from None
+
 
 expect_option = option(
     "--expect", metavar="VERSION|none", help="Change nothing unless the alias points at this version now."
@@ -22,11 +31,19 @@ expect_option = option(
 @click.argument("version", required=False)
 @option(
     "--share",
-    type=lambda text: float(str(text).removesuffix("%")),
+    callback=_parse_share,
     metavar="PERCENT",
     help="Send only this share of images to VERSION, as a canary.",
 )
 @expect_option
+@option(
+    "--gate",
+    type=click.Path(path_type=Path),
+    metavar="DATA",
+    help="Move only if VERSION gets at least as many of these labelled images right as the current one.",
+)
+@option("--tta", default="center", metavar="PROTOCOL", help="The gate's test-time protocol.")
+@device_option
 @option("--remove", is_flag=True, help="Remove the alias.")
 @registry_option
 @json_option
@@ -35,6 +52,9 @@ def alias(
     version: str | None,
     share: float | None,
     expect: str | None,
+    gate: Path | None,
+    tta: str,
+    device: str,
     remove: bool,
     location: str | None,
     as_json: bool,
@@ -50,20 +70,22 @@ def alias(
 
     registry = Registry(location)
     expected = _expected(reference, expect)
-    if version is not None:
+    if version is None:
+        if share is not None or gate or (expect and not remove):
+            raise UsageError(f"say which VERSION {reference} should point at")
+        if remove:
+            aliases.remove(registry, reference, expect=expected)
+    else:
         if remove:
             raise UsageError("give a VERSION or --remove, not both")
-        number = _number(reference, version)
-        made = aliases.move(
-            registry, reference, number, share=100 if share is None else share, expect=expected
-        )
-        _report(registry, reference, made, as_json)
-    elif remove:
-        _report(registry, reference, aliases.remove(registry, reference, expect=expected), as_json)
-    elif share is not None or expect is not None:
-        raise UsageError(f"say which VERSION {reference} should point at")
-    else:
-        _print_route(registry, reference, as_json)
+        number, share = _number(reference, version), 100 if share is None else share
+        if gate and share > 0:
+            current, candidate = aliases.contenders(registry, reference, number, expect=expected)
+            _pass_gate(registry, current, candidate, gate, tta, device, as_json)
+            expected = current.number  # the verdict is void if the alias has moved meanwhile
+        if not aliases.move(registry, reference, number, share=share, expect=expected):
+            remark("Nothing changed.")
+    _print_route(reference, None if remove else registry.route(reference), as_json)
 
 
 @click.command()
@@ -76,8 +98,8 @@ def rollback(reference: str, expect: str | None, location: str | None, as_json: 
     from cnnreg.registry import Registry, aliases
 
     registry = Registry(location)
-    made = aliases.rollback(registry, reference, expect=_expected(reference, expect))
-    _report(registry, reference, made, as_json)
+    aliases.rollback(registry, reference, expect=_expected(reference, expect))
+    _print_route(reference, registry.route(reference), as_json)
 
 
 @click.command()
@@ -129,23 +151,55 @@ def _expected(reference: str, expect: str | None) -> int | None:
     return ABSENT if expect.lower() == "none" else _number(reference, expect)
 
 
-def _report(registry: "Registry", reference: str, move: "Move | None", as_json: bool) -> None:
-    if move is None:
-        remark("Nothing changed.")
-        _print_route(registry, reference, as_json)
-    elif move.target is not None:
-        _print_route(registry, reference, as_json)
-    elif as_json:
-        print_json({"alias": reference, "model": None, "canary": None, "share": 0})
-    else:
-        click.echo(f"Removed {reference}, which pointed at {move.name}:{move.source}.")
+def _pass_gate(
+    registry: "Registry",
+    current: "Version",
+    candidate: "Version",
+    data: Path,
+    tta: str,
+    device: str,
+    as_json: bool,
+) -> None:
+    from cnnreg.service.evaluation import compare
 
-
-def _print_route(registry: "Registry", reference: str, as_json: bool) -> None:
-    route = registry.route(reference)
+    found = compare(
+        registry,
+        candidate,
+        current,
+        data,
+        tta=tta,
+        device=device,
+        remark=lambda text: remark(printable(text)),
+    )
     if as_json:
-        canary = route.canary and str(route.canary)
-        print_json({"alias": reference, "model": str(route.stable), "canary": canary, "share": route.share})
+        print_json(found)
     else:
-        canary = f", and {route.share:g}% of images to {route.canary}" if route.canary else ""
-        click.echo(f"{reference} → {route.stable}{canary}")
+        rows = [
+            ("current", current, f"{found.current_top1:.2%}"),
+            ("candidate", candidate, f"{found.candidate_top1:.2%}"),
+        ]
+        print_table(("", "VERSION", "TOP-1"), rows)
+        click.echo(
+            f"Of {found.images} images under {found.tta}, the candidate fixed {found.fixed} "
+            f"and broke {found.broke} (p = {found.p_value:.2g})."
+        )
+    if found.broke > found.fixed:
+        raise ConflictError(printable(f"{candidate} is worse than {current} on {data}; nothing changed"))
+
+
+def _print_route(reference: str, route: "Route | None", as_json: bool) -> None:
+    if as_json:
+        stable, canary, share = (route.stable, route.canary, route.share) if route else (None, None, 0)
+        print_json(
+            {
+                "alias": reference,
+                "model": stable and str(stable),
+                "canary": canary and str(canary),
+                "share": share,
+            }
+        )
+    elif route is None:
+        click.echo(f"Removed {reference}.")
+    else:
+        trial = f", and {route.share:g}% of images to {route.canary}" if route.canary else ""
+        click.echo(f"{reference} → {route.stable}{trial}")
