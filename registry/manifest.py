@@ -9,6 +9,7 @@ Every graph takes `pixels` (uint8 RGB, NHWC, any batch size) and normalises them
 |                      |               | `logits`, `features` [N, F], and after average pooling       |
 |                      |               | the unpooled `class_maps` [N, classes, y, x]                 |
 | `offset.onnx`        | any, to scale | `score_map` at the finer stride of OverFeat's offset pooling |
+| `boxes.onnx`         | any, to scale | `objects` and `extents` [N, …, y, x] of a box regressor      |
 
 Only `classifier.onnx` and its `logits` are always there.
 """
@@ -22,7 +23,10 @@ FORMAT = 1
 CLASSIFIER = "classifier.onnx"
 CONVOLUTIONAL = "convolutional.onnx"
 OFFSET = "offset.onnx"
+BOXES = "boxes.onnx"
+ORIGINAL = "original.onnx"  # of an imported version: the graph as it came, with its own inputs
 WEIGHTS = "weights.safetensors"
+MODEL_FILES = (CLASSIFIER, CONVOLUTIONAL, OFFSET, BOXES, ORIGINAL, WEIGHTS)
 MANIFEST_FILE = "manifest.json"  # only in a pulled folder
 
 

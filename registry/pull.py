@@ -8,7 +8,7 @@ import msgspec
 from cnnreg.errors import ConflictError, UsageError, listing
 from cnnreg.registry.blobs import measure_file, partial_file, publish
 from cnnreg.registry.core import Registry
-from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, MANIFEST_FILE, OFFSET, WEIGHTS, Manifest
+from cnnreg.registry.manifest import MANIFEST_FILE, MODEL_FILES, Manifest
 from cnnreg.registry.records import Version
 
 
@@ -35,7 +35,7 @@ def pull(registry: Registry, version: Version, folder: Path, *, force: bool = Fa
         return measure_file(path) != files.get(path.name)
 
     # Another version's graph must not be left to pass for this one's.
-    names = sorted({*files, CLASSIFIER, CONVOLUTIONAL, OFFSET, WEIGHTS, MANIFEST_FILE})
+    names = sorted({*files, *MODEL_FILES, MANIFEST_FILE})
     in_the_way = [path for name in names if (path := folder / name).exists() and differs(path)]
     if in_the_way and not force:
         raise ConflictError(
