@@ -1,0 +1,169 @@
+import base64
+import io
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from PIL import Image
+
+from cnnreg.datasets import open_dataset
+from cnnreg.datasets.seen import SEEN, save_seen
+from cnnreg.errors import InputError, UsageError
+from cnnreg.registry import Registry
+from cnnreg.registry.manifest import CLASSIFIER, Origin
+from cnnreg.service.evaluation import compare, evaluate
+from cnnreg.service.evaluation.report import write_report
+from cnnreg.service.inference.classifier import Classifier
+from tests.support import LABELS, cnnreg, json_lines, picture, register_tiny
+
+COUNT = 42
+
+
+@pytest.fixture
+def registry(tmp_path):
+    registry = Registry(tmp_path / "registry")
+    register_tiny(registry)
+    return registry
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Without an "ant" folder, so that the order of the folders is not the model's."""
+    for seed in range(COUNT):
+        folder = tmp_path / "animals" / LABELS[1 + seed % 6]
+        folder.mkdir(parents=True, exist_ok=True)
+        picture(seed=seed).save(folder / f"{seed}.png")
+    return tmp_path / "animals"
+
+
+def hits(registry, reference, data, tta, top=1):
+    """Which files `classify` gets right, judged by the names in its records."""
+    files = sorted(data.glob("*/*.png"))
+    with Classifier(reference, registry=registry, tta=tta) as classifier:
+        records = list(classifier.classify(files, top))
+    return {
+        f for f, record in zip(files, records, strict=True) if f.parent.name in [p.label for p in record.top]
+    }
+
+
+def register_trained_on(registry, samples, tmp_path):
+    tiny = registry.resolve("tiny:1")
+    save_seen((sample.digest() for sample in samples), tmp_path / SEEN)
+    files = {CLASSIFIER: registry.file(tiny, CLASSIFIER), SEEN: tmp_path / SEEN}
+    return registry.register("tiny", tiny.manifest, files)
+
+
+def test_figures_agree_with_classify(registry, data):
+    results = evaluate(registry, "tiny", data, ["ten-crop", "multi-scale"]).results
+    assert [(result.tta, result.views) for result in results] == [
+        ("center", 1),
+        ("ten-crop", 10),
+        ("multi-scale", 6),
+    ]
+    centre = hits(registry, "tiny", data, "center")
+    for result in results:
+        right = hits(registry, "tiny", data, result.tta)
+        assert result.top1 == len(right) / COUNT
+        assert result.top5 == len(hits(registry, "tiny", data, result.tta, 5)) / COUNT
+        assert (result.fixed, result.broke) == (len(right - centre), len(centre - right))
+    assert results[1].fixed + results[1].broke > 0
+
+
+def test_two_versions_are_compared_on_the_same_images(registry, data):
+    current, candidate = registry.resolve("tiny"), register_tiny(registry, seed=3)
+    before, after = (hits(registry, str(version), data, "center") for version in (current, candidate))
+    comparison = compare(registry, candidate, current, data)
+    assert (comparison.fixed, comparison.broke) == (len(after - before), len(before - after)) != (0, 0)
+    assert (comparison.candidate_top1, comparison.current_top1) == (len(after) / COUNT, len(before) / COUNT)
+
+
+def test_training_images_are_left_out_under_any_name(registry, data, tmp_path):
+    trained = register_trained_on(registry, open_dataset(data).train[:10], tmp_path)
+    copy = replace(trained.manifest, origin=Origin(kind="quantized", parent=str(trained)))
+    registry.register("tiny-int8", copy, {CLASSIFIER: registry.file(trained, CLASSIFIER)})
+    shutil.copy(open_dataset(data).train[0].source, data / "gnu" / "renamed.png")
+
+    for reference in ("tiny:2", "tiny-int8", "tiny:1+tiny:2"):
+        remarks = []
+        (result,) = evaluate(registry, reference, data, remark=remarks.append).results
+        assert (result.images, result.trained_on) == (COUNT - 10, 11)
+        assert "leaving out 11 of 43" in remarks[0]
+    assert compare(registry, registry.resolve("tiny:1"), trained, data).images == COUNT - 10
+
+
+def test_nothing_is_reported_from_training_images_alone(registry, data, tmp_path):
+    register_trained_on(registry, open_dataset(data).train, tmp_path)
+    with pytest.raises(InputError, match="trained on every image"):
+        evaluate(registry, "tiny", data)
+
+
+def test_refusals(registry, data):
+    with pytest.raises(UsageError, match="offset pooling"):
+        evaluate(registry, "tiny", data, ["ten-crop", "overfeat"])
+    with pytest.raises(UsageError, match="--scales needs"):
+        evaluate(registry, "tiny", data, ["ten-crop"], scales=[48])
+    for file in data.glob("*/*"):
+        file.write_bytes(b"no image")
+    with pytest.raises(InputError, match=r"no image of .* can be used"):
+        evaluate(registry, "tiny", data)
+    (data / "cat").rename(data / "wolf")
+    with pytest.raises(InputError, match="lacks: 'wolf'"):
+        evaluate(registry, "tiny", data)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(registry, data, tmp_path):
+    markup = "<script>alert(1)"
+    register_tiny(registry, "odd", labels=(*LABELS[:-1], markup))
+    (data / "gnu").rename(data / markup)
+    for file in data.glob("*/*"):
+        file.rename(file.with_name(f'"><b>{file.name}'))
+    evaluation = evaluate(registry, "odd", data)
+    write_report(evaluation, tmp_path / "report.html")
+
+    page = Page(tmp_path / "report.html")
+    assert markup in page.text
+    assert str(tmp_path) not in page.text
+    assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
+    chart, *thumbnails = (attributes for tag, attributes in page.tags if tag == "img")
+    assert chart["src"].startswith("data:image/svg+xml")
+
+    with Classifier("odd", registry=registry) as classifier:
+        files = list(data.glob("*/*"))
+        answers = zip(files, (record.top[0] for record in classifier.classify(files)), strict=True)
+        _, worst = max((top.probability, file) for file, top in answers if top.label != file.parent.name)
+    assert thumbnails[0]["alt"] == worst.name
+    shown = Image.open(io.BytesIO(base64.b64decode(thumbnails[0]["src"].partition(",")[2])))
+    assert np.abs(np.int16(shown) - np.int16(Image.open(worst).resize(shown.size))).mean() < 4
+
+
+def test_the_command_prints_attaches_and_lists_unreadable_files(registry, data, tmp_path):
+    (data / "cat" / "broken.jpg").write_bytes(b"\xff\xd8 not really")
+    common = ("--registry", tmp_path / "registry")
+    options = ("--tta", "dense", "--scales", "48", "--json", "--report", tmp_path / "page.html")
+    done = cnnreg("evaluate", "tiny", data, *options, *common, expect=3)
+    centre, dense = json_lines(done.stdout)
+    assert (centre["images"], centre["unreadable"], dense["scales"]) == (COUNT, 1, [48])
+    assert done.stderr.count("broken.jpg") == 1
+    assert [found.result for found in registry.attachments(registry.resolve("tiny"))] == [centre, dense]
+    assert "dense" in cnnreg("show", "tiny", *common).stdout
+    assert "can't be read: 1" in Page(tmp_path / "page.html").text
+
+    (data / "cat" / "broken.jpg").unlink()
+    assert f"{centre['top1']:.2%}" in cnnreg("evaluate", "tiny", data, *common).stdout
+    refused = cnnreg("evaluate", "tiny", data, "--report", tmp_path / "labels.csv", *common, expect=2)
+    assert ".html" in refused.stderr

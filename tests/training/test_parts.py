@@ -1,0 +1,185 @@
+"""Recipes, augmentation, preprocessing and the loop, each against a plain reference."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+from cnnreg.converters.catalogue import CATALOGUE, lookup
+from cnnreg.converters.networks import Network, build
+from cnnreg.converters.networks.preprocessing import Normalize, normalize_contrast
+from cnnreg.converters.training import crops, weights
+from cnnreg.converters.training.augmentation import augment, shift
+from cnnreg.converters.training.examples import Examples
+from cnnreg.converters.training.feeds import Feed, as_images
+from cnnreg.converters.training.loop import Trainer
+from cnnreg.converters.training.recipes import Recipe, from_scratch
+from cnnreg.converters.training.statistics import fit_preprocessing
+from cnnreg.converters.training.world import World
+from cnnreg.errors import UsageError
+from cnnreg.registry.manifest import Preprocessing
+from tests.support import encode, picture
+
+PLAIN = Recipe(epochs=1, batch_size=8, rate=0.1)
+CPU = World(torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def feed(inputs, classes):
+    return Feed(classes, lambda chunks, _: (inputs[chunk] for chunk in chunks))
+
+
+def test_every_network_has_a_valid_recipe():
+    for entry in CATALOGUE.values():
+        assert from_scratch(entry).overridden({}) == from_scratch(entry)
+
+
+def test_resnets_schedule_is_the_papers():
+    recipe = from_scratch(lookup("resnet110-cifar"))
+    rates = [recipe.rate_at(step / 64_000) for step in (0, 1000, 31_999, 32_000, 48_000)]
+    assert rates == pytest.approx([0.01, 0.1, 0.1, 0.01, 0.001])
+
+
+def test_overrides():
+    recipe = PLAIN.overridden({"milestones": "0.3, 0.6", "mirror": "true", "batch-size": 2, "dropout": "0.1"})
+    assert (recipe.milestones, recipe.mirror, recipe.dropout, recipe.rate) == ((0.3, 0.6), True, 0.1, 0.025)
+    assert recipe.overridden({"dropout": "none", "batch_size": 1, "rate": "1e-3"}).rate == 0.001
+    for field, value in [("speed", "1"), ("epochs", "0"), ("rate", "nan"), ("schedule", "fast")]:
+        with pytest.raises(UsageError, match=field):
+            PLAIN.overridden({field: value})
+
+
+@pytest.mark.parametrize("size", [(301, 200), (200, 333)])
+def test_the_centre_crop_is_torchvisions(size):
+    image = picture(*size)
+    expected = transforms.CenterCrop(224)(transforms.Resize(256)(image))
+    np.testing.assert_array_equal(
+        crops.centre_crop(encode(image), lookup("resnet18").preprocessing), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("crop", "fields", "narrowest", "widest"),
+    [
+        (crops.random_crop, {"sides": (256, 512)}, 224 / 512, 224 / 256),
+        (crops.area_crop, {"min_area": 0.25}, 0.43, 1),
+    ],
+)
+def test_random_crops_cover_their_range_of_scales(crop, fields, narrowest, widest):
+    ramp = encode(Image.fromarray(np.tile(np.arange(256, dtype=np.uint8), (256, 1))))
+    recipe, random = PLAIN.overridden(fields), np.random.default_rng(0)
+    views = [crop(ramp, lookup("vgg16").preprocessing, recipe, random) for _ in range(60)]
+    assert {view.shape for view in views} == {(224, 224, 3)}
+    widths = [np.ptp(view) / 255 for view in views]
+    assert narrowest - 0.01 < min(widths) < narrowest + 0.1
+    assert widest - 0.1 < max(widths) < widest + 0.01
+
+
+def test_shifts_reach_every_offset():
+    images = torch.zeros(400, 3, 9, 9)
+    images[:, :, 4, 4] = 1
+    places = {divmod(int(image[0].argmax()), 9) for image in shift(images, 2)}
+    assert places == {(y, x) for y in range(2, 7) for x in range(2, 7)}
+
+
+def test_half_of_the_images_are_mirrored():
+    images = torch.rand(200, 3, 4, 4)
+    changed = augment(images, PLAIN.overridden({"mirror": True}))
+    mirrored = (changed == images.flip(3)).flatten(1).all(1)
+    assert 70 < mirrored.sum() < 130
+    assert torch.equal(changed[~mirrored], images[~mirrored])
+
+
+def test_colour_noise_follows_imagenets_principal_components():
+    noise = augment(torch.zeros(20_000, 3, 1, 1), PLAIN.overridden({"colour_noise": 0.1})).flatten(1)
+    variances, axes = torch.linalg.eigh(noise.T.double().cov())
+    assert variances.sqrt().tolist() == pytest.approx([0.00045, 0.00188, 0.02175], rel=0.03)
+    assert axes[:, 2].abs().tolist() == pytest.approx([0.5675, 0.5808, 0.5836], abs=0.01)
+
+
+def test_fitted_preprocessing():
+    pixels = np.stack([np.asarray(picture(6, 6, seed)) for seed in range(400)])
+    shape = Preprocessing(resize=6, crop=6, mean=(0,) * 3, std=(1,) * 3)
+    examples, images = Examples([None] * 400, None, None, shape, pixels), as_images(pixels)
+
+    std, mean = torch.std_mean(fit_preprocessing(examples, PLAIN)(images), (0, 2, 3))
+    assert [*mean.tolist(), *std.tolist()] == pytest.approx([0, 0, 0, 1, 1, 1], abs=1e-3)
+
+    centred = fit_preprocessing(examples, PLAIN.overridden({"input": "mean-image", "levels": True}))(images)
+    np.testing.assert_allclose(centred.permute(0, 2, 3, 1), pixels - pixels.mean(0), atol=1e-3)
+
+    whitened = fit_preprocessing(examples, PLAIN.overridden({"input": "whitened"}))(images).flatten(1)
+    covariance = np.cov(normalize_contrast(images).T, bias=True)
+    expected = covariance @ np.linalg.inv(covariance + 0.1 * np.eye(108))
+    np.testing.assert_allclose(np.cov(whitened.T, bias=True), expected, atol=1e-3)
+
+
+def test_constraints_scale_back_only_what_is_too_large():
+    layers = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Linear(4, 2))
+    with torch.no_grad():
+        for layer in layers:
+            layer.weight[0], layer.weight[1] = 5, 0.01
+    zfnet, maxout = layers, copy.deepcopy(layers)
+    weights.constrain(zfnet, from_scratch(lookup("zfnet")))
+    assert zfnet[0].weight[:, 0, 0, 0].tolist() == pytest.approx([0.1, 0.01])
+    assert zfnet[1].weight[0, 0] == 5
+    weights.constrain(maxout, from_scratch(lookup("maxout-mnist")))
+    norms = torch.cat([layer.weight.flatten(1).norm(dim=1) for layer in maxout])
+    assert norms.tolist() == pytest.approx([0.9, 0.03, 1.9365, 0.02])
+
+
+def test_a_grown_vgg_starts_with_the_first_layers_of_vgg_a():
+    with torch.device("meta"):
+        shallow, deeper = build("vgg11", 2), build("vgg16", 2)
+    for network in (shallow, deeper):  # with narrow heads, as half a gigabyte each would be slow
+        network.classifier = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 4), nn.Linear(4, 2))
+        network.features.to_empty(device="cpu")
+        weights.initialise(network, PLAIN)
+    weights.grow_vgg(deeper, shallow)
+    images = torch.rand(1, 3, 16, 16)
+    torch.testing.assert_close(deeper.features[:14](images), shallow.features[:10](images))
+    assert torch.equal(deeper.classifier[1].weight, shallow.classifier[1].weight)
+    assert not torch.equal(deeper.classifier[2].weight, shallow.classifier[2].weight)
+
+
+def test_the_loop_is_plain_sgd_with_auxiliary_losses():
+    stages = {"conv": nn.Conv2d(3, 4, 2), "flatten": nn.Flatten(), "fc": nn.Linear(4, 3)}
+    network = Network(stages, {"aux": ("flatten", nn.Sequential(nn.Linear(4, 3)))})
+    network.preprocess = Normalize((0,) * 3, (1,) * 3)
+    reference, images, classes = copy.deepcopy(network), torch.randn(8, 3, 2, 2), torch.arange(8) % 3
+    fields = {"epochs": 4, "chunk": 3, "milestones": "0.5", "weight_decay": 0.01, "conv_rate": 0.5}
+    trainer = Trainer(network, PLAIN.overridden({**fields, "auxiliary_weight": 0.3}), 0, CPU)
+    trainer.fit(feed(images, classes), feed(images, classes), print)
+
+    groups = [
+        {"params": reference.conv.parameters(), "lr": 0.05},
+        {"params": [*reference.fc.parameters(), *reference.aux.parameters()]},
+    ]
+    optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=0.01)
+    schedule, loss = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2]), nn.CrossEntropyLoss()
+    for _ in range(4):
+        optimizer.zero_grad()
+        features = reference.conv(images).flatten(1)
+        (loss(reference.fc(features), classes) + 0.3 * loss(reference.aux(features), classes)).backward()
+        optimizer.step()
+        schedule.step()
+    torch.testing.assert_close(network.state_dict(), reference.state_dict())
+    assert trainer.kept.val_loss == pytest.approx(loss(reference(images), classes).item())
+
+
+def test_the_best_epoch_is_the_one_kept():
+    inputs, classes = torch.randn(32, 4), torch.arange(32) % 2
+    inputs[:, 0] += classes
+    contrary = feed(inputs, 1 - classes)  # the more that is learnt, the worse
+    trainer = Trainer(nn.Linear(4, 2), PLAIN.overridden({"epochs": 6, "keep": "best", "rate": 0.01}), 0, CPU)
+    trainer.fit(feed(inputs, classes), contrary, print)
+    best = max(epoch.val_accuracy for epoch in trainer.curves)
+    assert trainer.measure(contrary)[1] == trainer.kept.val_accuracy == best > trainer.curves[-1].val_accuracy
