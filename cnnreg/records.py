@@ -23,6 +23,25 @@ class Record(msgspec.Struct):
     untrained: bool | msgspec.UnsetType = msgspec.UNSET  # present only when true
 
 
+class Box(msgspec.Struct, frozen=True, gc=False):
+    index: int
+    label: str
+    probability: float
+    box: tuple[float, ...]  # x0, y0, x1, y1, in pixels of the upright image
+
+
+class BoxRecord(msgspec.Struct):
+    """Where the objects in one image are, or an error."""
+
+    source: str
+    model: str
+    tta: str  # "class-map", "regressor" or "detector"
+    views: int = 0
+    boxes: list[Box] = []
+    error: str | None = None
+    untrained: bool | msgspec.UnsetType = msgspec.UNSET
+
+
 class ScoreMap(msgspec.Struct, kw_only=True):
     """Scores at every position. Cell i is centred on pixel `centre + i * stride` of the image as seen."""
 

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from msgspec.structs import asdict
 
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import Prediction, Record, ScoreMap
+from cnnreg.records import Box, BoxRecord, Prediction, Record, ScoreMap
 
 Struct = TypeVar("Struct", bound=msgspec.Struct)
 
@@ -38,6 +38,23 @@ def unpack_record(source: str, result: pb.Result) -> Record:
     top = [Prediction(each.index, each.label, each.probability) for each in result.top]
     untrained = result.untrained or msgspec.UNSET
     return Record(source, result.model, result.tta, result.views, top, result.error or None, untrained)
+
+
+def pack_box_record(record: BoxRecord) -> pb.LocateResult:
+    return pb.LocateResult(
+        model=record.model,
+        tta=record.tta,
+        views=record.views,
+        boxes=[pb.Box(**asdict(box)) for box in record.boxes],
+        error=record.error or "",
+        untrained=record.untrained is True,
+    )
+
+
+def unpack_box_record(source: str, result: pb.LocateResult) -> BoxRecord:
+    boxes = [unpack(Box, each, box=tuple(each.box)) for each in result.boxes]
+    untrained = result.untrained or msgspec.UNSET
+    return BoxRecord(source, result.model, result.tta, result.views, boxes, result.error or None, untrained)
 
 
 def pack_score_map(score_map: ScoreMap) -> pb.ScoreMapResponse:

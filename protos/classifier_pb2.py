@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63nnreg/protos/classifier.proto\x12\tcnnreg.v1\"Z\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03tta\x18\x03 \x01(\t\x12\x0b\n\x03top\x18\x04 \x01(\r\x12\x0e\n\x06scales\x18\x05 \x03(\r\"6\n\x10\x43lassifyResponse\x12\"\n\x07results\x18\x01 \x03(\x0b\x32\x11.cnnreg.v1.Result\"y\n\x06Result\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\"\n\x03top\x18\x04 \x03(\x0b\x32\x15.cnnreg.v1.Prediction\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"K\n\x0fScoreMapRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\x0c\x12\r\n\x05scale\x18\x03 \x01(\r\x12\x0b\n\x03top\x18\x04 \x01(\r\"\xbf\x01\n\x10ScoreMapResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cimage_height\x18\x02 \x01(\r\x12\x13\n\x0bimage_width\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\x12\x0e\n\x06stride\x18\x06 \x01(\r\x12\x0e\n\x06\x63\x65ntre\x18\x07 \x01(\x02\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\r\x12\x0e\n\x06logits\x18\t \x01(\x0c\x12\x11\n\tuntrained\x18\n \x01(\x08\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.ModelSummary\"R\n\x0cModelSummary\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0f\n\x07\x61liases\x18\x03 \x03(\t\x12\x11\n\tuntrained\x18\x04 \x01(\x08\"%\n\x14\x44\x65scribeModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xd6\x01\n\x15\x44\x65scribeModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0e\n\x06labels\x18\x03 \x03(\t\x12\x11\n\tprotocols\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x66\x61ult_protocol\x18\x05 \x01(\t\x12\x0e\n\x06resize\x18\x06 \x01(\r\x12\x0c\n\x04\x63rop\x18\x07 \x01(\r\x12\x0e\n\x06scales\x18\x08 \x03(\r\x12\x0e\n\x06origin\x18\t \x01(\t\x12\x0f\n\x07licence\x18\n \x01(\t\x12\x11\n\tuntrained\x18\x0b \x01(\x08\x32\x84\x03\n\nClassifier\x12\x43\n\x08\x43lassify\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse\x12M\n\x0e\x43lassifyStream\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse(\x01\x30\x01\x12\x43\n\x08ScoreMap\x12\x1a.cnnreg.v1.ScoreMapRequest\x1a\x1b.cnnreg.v1.ScoreMapResponse\x12I\n\nListModels\x12\x1c.cnnreg.v1.ListModelsRequest\x1a\x1d.cnnreg.v1.ListModelsResponse\x12R\n\rDescribeModel\x12\x1f.cnnreg.v1.DescribeModelRequest\x1a .cnnreg.v1.DescribeModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63nnreg/protos/classifier.proto\x12\tcnnreg.v1\"Z\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03tta\x18\x03 \x01(\t\x12\x0b\n\x03top\x18\x04 \x01(\r\x12\x0e\n\x06scales\x18\x05 \x03(\r\"6\n\x10\x43lassifyResponse\x12\"\n\x07results\x18\x01 \x03(\x0b\x32\x11.cnnreg.v1.Result\"y\n\x06Result\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\"\n\x03top\x18\x04 \x03(\x0b\x32\x15.cnnreg.v1.Prediction\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"K\n\x0fScoreMapRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\x0c\x12\r\n\x05scale\x18\x03 \x01(\r\x12\x0b\n\x03top\x18\x04 \x01(\r\"\xbf\x01\n\x10ScoreMapResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cimage_height\x18\x02 \x01(\r\x12\x13\n\x0bimage_width\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\x12\x0e\n\x06stride\x18\x06 \x01(\r\x12\x0e\n\x06\x63\x65ntre\x18\x07 \x01(\x02\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\r\x12\x0e\n\x06logits\x18\t \x01(\x0c\x12\x11\n\tuntrained\x18\n \x01(\x08\"q\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03top\x18\x03 \x01(\r\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06scales\x18\x05 \x03(\rB\x0c\n\n_threshold\":\n\x0eLocateResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.LocateResult\"z\n\x0cLocateResult\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\x1d\n\x05\x62oxes\x18\x04 \x03(\x0b\x32\x0e.cnnreg.v1.Box\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"E\n\x03\x42ox\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\x0b\n\x03\x62ox\x18\x04 \x03(\x01\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.ModelSummary\"R\n\x0cModelSummary\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0f\n\x07\x61liases\x18\x03 \x03(\t\x12\x11\n\tuntrained\x18\x04 \x01(\x08\"%\n\x14\x44\x65scribeModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xd6\x01\n\x15\x44\x65scribeModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0e\n\x06labels\x18\x03 \x03(\t\x12\x11\n\tprotocols\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x66\x61ult_protocol\x18\x05 \x01(\t\x12\x0e\n\x06resize\x18\x06 \x01(\r\x12\x0c\n\x04\x63rop\x18\x07 \x01(\r\x12\x0e\n\x06scales\x18\x08 \x03(\r\x12\x0e\n\x06origin\x18\t \x01(\t\x12\x0f\n\x07licence\x18\n \x01(\t\x12\x11\n\tuntrained\x18\x0b \x01(\x08\x32\xc3\x03\n\nClassifier\x12\x43\n\x08\x43lassify\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse\x12M\n\x0e\x43lassifyStream\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse(\x01\x30\x01\x12\x43\n\x08ScoreMap\x12\x1a.cnnreg.v1.ScoreMapRequest\x1a\x1b.cnnreg.v1.ScoreMapResponse\x12=\n\x06Locate\x12\x18.cnnreg.v1.LocateRequest\x1a\x19.cnnreg.v1.LocateResponse\x12I\n\nListModels\x12\x1c.cnnreg.v1.ListModelsRequest\x1a\x1d.cnnreg.v1.ListModelsResponse\x12R\n\rDescribeModel\x12\x1f.cnnreg.v1.DescribeModelRequest\x1a .cnnreg.v1.DescribeModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,16 +43,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCOREMAPREQUEST']._serialized_end=456
   _globals['_SCOREMAPRESPONSE']._serialized_start=459
   _globals['_SCOREMAPRESPONSE']._serialized_end=650
-  _globals['_LISTMODELSREQUEST']._serialized_start=652
-  _globals['_LISTMODELSREQUEST']._serialized_end=671
-  _globals['_LISTMODELSRESPONSE']._serialized_start=673
-  _globals['_LISTMODELSRESPONSE']._serialized_end=734
-  _globals['_MODELSUMMARY']._serialized_start=736
-  _globals['_MODELSUMMARY']._serialized_end=818
-  _globals['_DESCRIBEMODELREQUEST']._serialized_start=820
-  _globals['_DESCRIBEMODELREQUEST']._serialized_end=857
-  _globals['_DESCRIBEMODELRESPONSE']._serialized_start=860
-  _globals['_DESCRIBEMODELRESPONSE']._serialized_end=1074
-  _globals['_CLASSIFIER']._serialized_start=1077
-  _globals['_CLASSIFIER']._serialized_end=1465
+  _globals['_LOCATEREQUEST']._serialized_start=652
+  _globals['_LOCATEREQUEST']._serialized_end=765
+  _globals['_LOCATERESPONSE']._serialized_start=767
+  _globals['_LOCATERESPONSE']._serialized_end=825
+  _globals['_LOCATERESULT']._serialized_start=827
+  _globals['_LOCATERESULT']._serialized_end=949
+  _globals['_BOX']._serialized_start=951
+  _globals['_BOX']._serialized_end=1020
+  _globals['_LISTMODELSREQUEST']._serialized_start=1022
+  _globals['_LISTMODELSREQUEST']._serialized_end=1041
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1043
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1104
+  _globals['_MODELSUMMARY']._serialized_start=1106
+  _globals['_MODELSUMMARY']._serialized_end=1188
+  _globals['_DESCRIBEMODELREQUEST']._serialized_start=1190
+  _globals['_DESCRIBEMODELREQUEST']._serialized_end=1227
+  _globals['_DESCRIBEMODELRESPONSE']._serialized_start=1230
+  _globals['_DESCRIBEMODELRESPONSE']._serialized_end=1444
+  _globals['_CLASSIFIER']._serialized_start=1447
+  _globals['_CLASSIFIER']._serialized_end=1898
 # @@protoc_insertion_point(module_scope)

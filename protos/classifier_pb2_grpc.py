@@ -56,6 +56,11 @@ class ClassifierStub:
                 request_serializer=cnnreg_dot_protos_dot_classifier__pb2.ScoreMapRequest.SerializeToString,
                 response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.ScoreMapResponse.FromString,
                 _registered_method=True)
+        self.Locate = channel.unary_unary(
+                '/cnnreg.v1.Classifier/Locate',
+                request_serializer=cnnreg_dot_protos_dot_classifier__pb2.LocateRequest.SerializeToString,
+                response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.LocateResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/cnnreg.v1.Classifier/ListModels',
                 request_serializer=cnnreg_dot_protos_dot_classifier__pb2.ListModelsRequest.SerializeToString,
@@ -99,6 +104,13 @@ class ClassifierServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Locate(self, request, context):
+        """Boxes around the objects in each image. A bad image gets an error in its own result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Every version that this server will serve.
         """
@@ -130,6 +142,11 @@ def add_ClassifierServicer_to_server(servicer, server):
                     servicer.ScoreMap,
                     request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.ScoreMapRequest.FromString,
                     response_serializer=cnnreg_dot_protos_dot_classifier__pb2.ScoreMapResponse.SerializeToString,
+            ),
+            'Locate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.LocateRequest.FromString,
+                    response_serializer=cnnreg_dot_protos_dot_classifier__pb2.LocateResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -230,6 +247,33 @@ class Classifier:
             '/cnnreg.v1.Classifier/ScoreMap',
             cnnreg_dot_protos_dot_classifier__pb2.ScoreMapRequest.SerializeToString,
             cnnreg_dot_protos_dot_classifier__pb2.ScoreMapResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Locate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cnnreg.v1.Classifier/Locate',
+            cnnreg_dot_protos_dot_classifier__pb2.LocateRequest.SerializeToString,
+            cnnreg_dot_protos_dot_classifier__pb2.LocateResponse.FromString,
             options,
             channel_credentials,
             insecure,

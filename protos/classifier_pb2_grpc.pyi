@@ -46,6 +46,8 @@ class ClassifierStub:
     """One response for each request, in order. Several requests are worked on at once."""
     ScoreMap: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.ScoreMapRequest, _classifier_pb2.ScoreMapResponse]
     """The network's scores at every position of one image."""
+    Locate: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.LocateRequest, _classifier_pb2.LocateResponse]
+    """Boxes around the objects in each image. A bad image gets an error in its own result."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.ListModelsRequest, _classifier_pb2.ListModelsResponse]
     """Every version that this server will serve."""
     DescribeModel: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.DescribeModelRequest, _classifier_pb2.DescribeModelResponse]
@@ -69,6 +71,8 @@ class ClassifierAsyncStub(ClassifierStub):
     """One response for each request, in order. Several requests are worked on at once."""
     ScoreMap: _aio.UnaryUnaryMultiCallable[_classifier_pb2.ScoreMapRequest, _classifier_pb2.ScoreMapResponse]  # type: ignore[assignment]
     """The network's scores at every position of one image."""
+    Locate: _aio.UnaryUnaryMultiCallable[_classifier_pb2.LocateRequest, _classifier_pb2.LocateResponse]  # type: ignore[assignment]
+    """Boxes around the objects in each image. A bad image gets an error in its own result."""
     ListModels: _aio.UnaryUnaryMultiCallable[_classifier_pb2.ListModelsRequest, _classifier_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Every version that this server will serve."""
     DescribeModel: _aio.UnaryUnaryMultiCallable[_classifier_pb2.DescribeModelRequest, _classifier_pb2.DescribeModelResponse]  # type: ignore[assignment]
@@ -107,6 +111,14 @@ class ClassifierServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_classifier_pb2.ScoreMapResponse, _abc.Awaitable[_classifier_pb2.ScoreMapResponse]]:
         """The network's scores at every position of one image."""
+
+    @_abc_1.abstractmethod
+    def Locate(
+        self,
+        request: _classifier_pb2.LocateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_classifier_pb2.LocateResponse, _abc.Awaitable[_classifier_pb2.LocateResponse]]:
+        """Boxes around the objects in each image. A bad image gets an error in its own result."""
 
     @_abc_1.abstractmethod
     def ListModels(

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import aclosing
 from typing import Any, Self
 
 import grpc
@@ -10,10 +11,10 @@ import tenacity
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, pieces, score_map_request
+from cnnreg.client.requests import PIECES_IN_FLIGHT, Answer, Piece, score_map_request, to_classify, to_locate
 from cnnreg.inputs import ImageLike, Images
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import ModelDescription, ModelSummary, Record, ScoreMap
+from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
 
 
 class AsyncClient(Connection):
@@ -25,25 +26,26 @@ class AsyncClient(Connection):
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> list[Record]:
         if isinstance(images, bytes):  # nothing to read or encode, so no need for a thread
-            return await self._classify(next(pieces(model, images, tta, top, scales)))
+            return await self._answer(next(to_classify(model, images, tta, top, scales)))
         return [record async for record in self.stream(model, images, tta=tta, top=top, scales=scales)]
 
     async def stream(
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> AsyncIterator[Record]:
-        remaining = pieces(model, images, tta, top, scales)
-        pending: deque[asyncio.Task[list[Record]]] = deque()
-        try:
-            while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
-                if piece:
-                    pending.append(asyncio.create_task(self._classify(piece)))
-                if not piece or len(pending) == PIECES_IN_FLIGHT:
-                    for record in await pending.popleft():
-                        yield record
-        finally:
-            for task in pending:
-                task.cancel()
-            await asyncio.gather(*pending, return_exceptions=True)
+        async with aclosing(self._answers(to_classify(model, images, tta, top, scales))) as records:
+            async for record in records:
+                yield record
+
+    async def locate(
+        self,
+        model: str,
+        images: Images,
+        *,
+        top: int | None = None,
+        threshold: float | None = None,
+        scales: Sequence[int] = (),
+    ) -> list[BoxRecord]:
+        return [record async for record in self._answers(to_locate(model, images, top, threshold, scales))]
 
     async def score_map(
         self, model: str, image: ImageLike, *, scale: int | None = None, top: int | None = None
@@ -69,8 +71,22 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _classify(self, piece: Piece) -> list[Record]:
-        return piece.records(await self._call("Classify", piece.request))
+    async def _answers(self, remaining: Iterator[Piece[Answer]]) -> AsyncGenerator[Answer, None]:
+        pending: deque[asyncio.Task[list[Answer]]] = deque()
+        try:
+            while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
+                if piece:
+                    pending.append(asyncio.create_task(self._answer(piece)))
+                if not piece or len(pending) == PIECES_IN_FLIGHT:
+                    for record in await pending.popleft():
+                        yield record
+        finally:
+            for task in pending:
+                task.cancel()
+            await asyncio.gather(*pending, return_exceptions=True)
+
+    async def _answer(self, piece: Piece[Answer]) -> list[Answer]:
+        return piece.records(await self._call(piece.method, piece.request))
 
     async def _call(self, method: str, request: object) -> Any:
         async def attempt() -> Any:

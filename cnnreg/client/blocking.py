@@ -11,10 +11,10 @@ import tenacity
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, pieces, score_map_request
+from cnnreg.client.requests import PIECES_IN_FLIGHT, Answer, Piece, score_map_request, to_classify, to_locate
 from cnnreg.inputs import ImageLike, Images
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import ModelDescription, ModelSummary, Record, ScoreMap
+from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
 
 
 class Client(Connection):
@@ -32,22 +32,19 @@ class Client(Connection):
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> Iterator[Record]:
         """The same, as the records arrive, reading only a little ahead: for any number of images."""
-        remaining = pieces(model, images, tta, top, scales)
-        first = list(islice(remaining, 2))
-        if len(first) == 1:
-            yield from self._classify(first[0])
-            return
-        pending: deque[Future[list[Record]]] = deque()
-        threads = ThreadPoolExecutor(PIECES_IN_FLIGHT)
-        try:
-            for piece in chain(first, remaining):
-                pending.append(threads.submit(self._classify, piece))
-                if len(pending) == PIECES_IN_FLIGHT:
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
-        finally:
-            threads.shutdown(wait=False)
+        return self._answers(to_classify(model, images, tta, top, scales))
+
+    def locate(
+        self,
+        model: str,
+        images: Images,
+        *,
+        top: int | None = None,
+        threshold: float | None = None,
+        scales: Sequence[int] = (),
+    ) -> list[BoxRecord]:
+        """Each image's boxes: a detector's from a confidence of 0.3, else five guesses, unless told."""
+        return list(self._answers(to_locate(model, images, top, threshold, scales)))
 
     def score_map(
         self, model: str, image: ImageLike, *, scale: int | None = None, top: int | None = None
@@ -76,8 +73,25 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _classify(self, piece: Piece) -> list[Record]:
-        return piece.records(self._call("Classify", piece.request))
+    def _answers(self, remaining: Iterator[Piece[Answer]]) -> Iterator[Answer]:
+        first = list(islice(remaining, 2))
+        if len(first) == 1:
+            yield from self._answer(first[0])
+            return
+        pending: deque[Future[list[Answer]]] = deque()
+        threads = ThreadPoolExecutor(PIECES_IN_FLIGHT)
+        try:
+            for piece in chain(first, remaining):
+                pending.append(threads.submit(self._answer, piece))
+                if len(pending) == PIECES_IN_FLIGHT:
+                    yield from pending.popleft().result()
+            while pending:
+                yield from pending.popleft().result()
+        finally:
+            threads.shutdown(wait=False)
+
+    def _answer(self, piece: Piece[Answer]) -> list[Answer]:
+        return piece.records(self._call(piece.method, piece.request))
 
     def _call(self, method: str, request: object) -> Any:
         def attempt() -> Any:

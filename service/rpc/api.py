@@ -10,7 +10,8 @@ from msgspec.structs import asdict
 from cnnreg import wire
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos import classifier_pb2_grpc
-from cnnreg.service.rpc import answers
+from cnnreg.service.locating.locator import Selection
+from cnnreg.service.rpc import answers, locating
 from cnnreg.service.rpc.gateway import Context, Gateway, check_image_count, in_order, reported
 from cnnreg.service.rpc.worker import Classifying
 
@@ -45,6 +46,19 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
                 request.model, image, request.scale or None, request.top, context.time_remaining()
             )
             return wire.pack_score_map(score_map)
+
+    async def Locate(self, request: pb.LocateRequest, context: Context) -> pb.LocateResponse:
+        async with reported(context, "Locate"):
+            check_image_count(len(request.images))
+            images, threshold = (
+                list(request.images),
+                request.threshold if request.HasField("threshold") else None,
+            )
+            selection = Selection(request.top or None, threshold).checked()
+            records = await self._ask(locating.locate, sum(map(len, images)))(
+                request.model, tuple(request.scales), images, selection, context.time_remaining()
+            )
+            return pb.LocateResponse(results=map(wire.pack_box_record, records))
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with reported(context, "ListModels"):

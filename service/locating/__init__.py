@@ -1,0 +1,1 @@
+"""Where objects are: boxes from class maps, or from OverFeat's regressor."""
