@@ -14,7 +14,7 @@ from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.records import Version
 from cnnreg.registry.references import Reference
-from cnnreg.registry.schema import classes, now, settings, versions
+from cnnreg.registry.schema import classes, models, now, settings, versions
 
 GRACE = timedelta(days=7)
 PARTIAL_GRACE = timedelta(days=1)  # however short the grace, a file may still be being written
@@ -76,6 +76,8 @@ def collect_garbage(
     A copy of a database shares the original's files but doesn't know which are used, so it is refused;
     `adopt` declares that this copy has replaced the original.
     """
+    if _never_used(registry):
+        return Collected([], 0, 0)
     store = registry.store()
     cutoff = now() - grace
     expired = versions.c.deleted <= cutoff
@@ -105,9 +107,17 @@ def collect_garbage(
     return Collected(removed, len(garbage), sum(entry.size for entry in garbage))
 
 
+def _never_used(registry: Registry) -> bool:
+    """Before its first version, a registry may not have a store yet."""
+    if not registry.database.backend.may_exist():
+        raise NotFoundError(f"there is no registry at {registry}")
+    with registry.database.reading() as connection:
+        return connection.scalar(sql.select(models.c.name).limit(1)) is None
+
+
 def _check_home(registry: Registry, connection: sql.Connection, adopt: bool) -> None:
     here = registry.database.backend.identity(connection)
-    if connection.scalar(sql.select(settings.c.home)) in (None, here):
+    if connection.scalar(sql.select(settings.c.home)) == here:
         return
     if not adopt:
         raise ConflictError(
@@ -137,6 +147,8 @@ def _holders(
 
 def verify(registry: Registry) -> Verified:
     """Hash the stored files (not cached copies) of every version that isn't deleted, each file once."""
+    if _never_used(registry):
+        return Verified(0, 0, [])
     store = registry.store()
     with registry.database.reading() as connection:
         index.check_classes(connection)
@@ -150,5 +162,5 @@ def verify(registry: Registry) -> Verified:
             if blob in faults
             for model, filename in files
         ]
-    models = {model for files in holders.values() for model, _ in files}
-    return Verified(len(models), len(holders), problems)
+    checked = {model for files in holders.values() for model, _ in files}
+    return Verified(len(checked), len(holders), problems)

@@ -2,21 +2,31 @@
 # Installs into .tools/ whichever of the integration tests' programs are not there or on PATH.
 set -eu
 
-tools="$(cd "$(dirname "$0")/../.." && pwd)/.tools"
-PATH="$tools/bin:$PATH"
+root="$(cd "$(dirname "$0")/../.." && pwd)"
+PATH="$root/.tools/bin:$PATH"
 
-missing=""
-need() { "$2" "$3" >/dev/null 2>&1 || missing="$missing $1"; }
-need postgresql initdb --version
-need seaweedfs weed version
-need docker-compose docker-compose version
-need grpcurl grpcurl -version
-[ -n "$missing" ] || exit 0
+runs() { "$@" >/dev/null 2>&1; }
 
-if ! command -v micromamba >/dev/null; then
-    echo "The integration tests need:$missing. Put them on PATH, or install micromamba and run this again." >&2
+need_micromamba() {
+    runs micromamba --version && return
+    echo "The integration tests need $*. Put that on PATH, or install micromamba and run this again." >&2
     exit 1
+}
+
+set --
+runs initdb --version || set -- "$@" postgresql
+runs weed version || set -- "$@" seaweedfs
+runs docker-compose version || set -- "$@" docker-compose
+runs grpcurl -version || set -- "$@" grpcurl
+runs prometheus --version || set -- "$@" prometheus
+if [ $# -gt 0 ]; then
+    need_micromamba "$@"
+    mkdir -p "$root/.tools/conda-meta" # marks the folder as an environment, whatever else it holds
+    touch "$root/.tools/conda-meta/history"
+    micromamba install --yes --quiet --prefix "$root/.tools" --override-channels --channel conda-forge "$@"
 fi
-if [ -d "$tools/conda-meta" ]; then action=install; else action=create; fi
-# shellcheck disable=SC2086  # one word for each package
-micromamba "$action" --yes --quiet --prefix "$tools" --override-channels --channel conda-forge $missing
+
+if ! runs perf_analyzer --version; then
+    need_micromamba perf_analyzer
+    sh "$root/tests/open_inference/install_perf_analyzer.sh"
+fi

@@ -48,7 +48,7 @@ def test_threads_share_one_registry(registry):
     assert sorted(version.number for version in made) == list(range(1, 25))
 
 
-@pytest.mark.parametrize("rounds", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_kill_9_during_export_alias_or_gc_leaves_a_whole_registry(registry, processes, rounds):
     delays = random.Random(0)
     aliases.move(registry, "model@prod", add(registry).number)

@@ -137,3 +137,11 @@ def test_a_damaged_index_row_is_found_and_never_served(registry, change):
     for attempt in (lambda: upkeep.verify(registry), lambda: registry.resolve("model")):
         with pytest.raises(IntegrityError, match="model:1"):
             attempt()
+
+
+def test_a_registry_whose_first_export_died_early_is_whole(registry):
+    registry.database.backend.create()
+    for _ in range(2):  # without its tables, then with
+        assert upkeep.verify(registry) == upkeep.Verified(0, 0, [])
+        assert upkeep.collect_garbage(registry) == upkeep.Collected([], 0, 0)
+        registry.check_writable()
