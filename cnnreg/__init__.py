@@ -7,20 +7,23 @@ from typing import TYPE_CHECKING
 # ONNX Runtime reports usage to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["AsyncClient", "Classifier", "Client", "CnnregError", "Record", "Registry"]
+__all__ = ["AsyncClient", "BoxRecord", "Classifier", "Client", "CnnregError", "Locator", "Record", "Registry"]
 
 if TYPE_CHECKING:
     from cnnreg.client import AsyncClient, Client
     from cnnreg.errors import CnnregError
-    from cnnreg.records import Record
+    from cnnreg.records import BoxRecord, Record
     from cnnreg.registry import Registry
     from cnnreg.service.inference.classifier import Classifier
+    from cnnreg.service.locating.locator import Locator
 else:
     _HOMES = {
         "AsyncClient": "client",
+        "BoxRecord": "records",
         "Classifier": "service.inference.classifier",
         "Client": "client",
         "CnnregError": "errors",
+        "Locator": "service.locating.locator",
         "Record": "records",
         "Registry": "registry",
     }

@@ -3,7 +3,11 @@ import os
 import pytest
 from hypothesis import settings
 
+from cnnreg.service.inference.devices import choose_devices
 from tests.support import SHARED_DATA
+
+# Tests run side by side, and torch's threads spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest_plugins = ["tests.servers"]
 
@@ -25,3 +29,16 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real test data is not beside the checkout, in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param not in ["cpu", *choose_devices("auto")]:
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tolerance(device):
+    """In a probability. A GPU resizes in one pass instead of two, and computes in half precision."""
+    return 1e-5 if device == "cpu" else 1e-2

@@ -67,10 +67,10 @@ def evaluate(
     """Measure `center` and each protocol in `tta`, which by default is the version's own."""
     versions = tuple(registry.resolve(member) for member in members(reference))
     names = dict.fromkeys([BASELINE, *(tta or [protocols.default_name([v.manifest for v in versions])])])
-    if scales and not any(name in protocols._TAKE_SCALES for name in names):
-        raise UsageError(f"--scales needs --tta {' or --tta '.join(protocols._TAKE_SCALES)}")
+    if scales and not any(name in protocols.TAKE_SCALES for name in names):
+        raise UsageError(f"--scales needs --tta {' or --tta '.join(protocols.TAKE_SCALES)}")
     methods = [
-        _Method(versions, name, tuple(scales) if name in protocols._TAKE_SCALES else ()) for name in names
+        _Method(versions, name, tuple(scales) if name in protocols.TAKE_SCALES else ()) for name in names
     ]
     device = choose_devices(device)[0]
     trial = _try(registry, methods, data, device, remark)

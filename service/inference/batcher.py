@@ -29,11 +29,11 @@ ItemT = TypeVar("ItemT", bound=Item)
 class Turn:
     """One caller's place in the queue."""
 
-    next_start = 0
+    last_finish = 0
 
 
 class Batcher(Generic[StationT, ItemT]):
-    """Start-time fair queueing: a caller's items line up one behind another, but not ahead of a newcomer's.
+    """Self-clocked fair queueing: a caller's items line up in order, and callers take turns.
 
     Nothing waits for a batch to fill. A free worker takes what is there, so batches grow with the load.
     """
@@ -53,13 +53,12 @@ class Batcher(Generic[StationT, ItemT]):
     def put(self, turn: Turn, entries: Iterable[tuple[StationT, Hashable, int, ItemT]]) -> None:
         """Queue (station, kind, cost, item) entries. Only items of one station and kind share a batch."""
         with self._changed:
-            start = max(self._clock, turn.next_start)
+            finish = max(self._clock, turn.last_finish)
             for station, kind, cost, item in entries:
-                heapq.heappush(
-                    self._queues.setdefault((station, kind), []), (start, next(self._arrivals), item)
-                )
-                start += cost
-            turn.next_start = start
+                finish += cost
+                queue = self._queues.setdefault((station, kind), [])
+                heapq.heappush(queue, (finish, next(self._arrivals), item))
+            turn.last_finish = finish
             self._changed.notify()
 
     def close(self) -> None:
@@ -97,9 +96,9 @@ class Batcher(Generic[StationT, ItemT]):
             station, queue = key[0], self._queues[key]
             size, batch = station.batch_size(len(queue)), list[ItemT]()
             while queue and len(batch) < size:
-                start, _, item = heapq.heappop(queue)
+                finish, _, item = heapq.heappop(queue)
                 if not item.abandoned:
-                    self._clock = max(self._clock, start)
+                    self._clock = max(self._clock, finish)
                     batch.append(item)
             if not queue:
                 del self._queues[key]

@@ -2,25 +2,23 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from cnnreg.errors import CnnregError, ConflictError, UnavailableError, UsageError
-from cnnreg.images import probe
+from cnnreg.errors import CnnregError, ConflictError, UsageError
 from cnnreg.inputs import Images, load
 from cnnreg.records import Prediction, Record
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.references import members
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.devices import open_backend
-from cnnreg.service.inference.engine import Caller, Engine, Files
+from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.programs import Model, Scores, classification
+from cnnreg.service.inference.streaming import stream
 
 MAX_MEMBERS = 8
-READ_AHEAD_BYTES = 256 * 2**20
 
 Outcome = Scores | CnnregError
 
@@ -82,25 +80,8 @@ class Classifier:
         return (self.record(sources.popleft(), outcome, top) for outcome in self.scores(contents()))
 
     def scores(self, images: Iterable[bytes | CnnregError]) -> Iterator[Outcome]:
-        """Each encoded image's scores or error, in order. Errors among the images keep their place.
-
-        It reads ahead just far enough to keep the device busy. A fault of the device is raised.
-        """
-        caller, pending, held = Caller(), deque[tuple[Future[Scores] | CnnregError, int]](), 0
-        try:
-            for image in images:
-                size = 0 if isinstance(image, CnnregError) else len(image)
-                pending.append((self._start(image, caller), size))
-                held += size
-                while len(pending) >= self.engine.backend.window or held > READ_AHEAD_BYTES:
-                    held -= pending[0][1]
-                    yield _outcome(pending.popleft()[0])
-            while pending:
-                yield _outcome(pending.popleft()[0])
-        finally:
-            for started, _ in pending:
-                if isinstance(started, Future):
-                    started.cancel()
+        """Each encoded image's scores or error, in order. Errors among the images keep their place."""
+        return stream(self.engine, images, lambda image: classification(image, self._models))
 
     def record(self, source: str, outcome: Outcome, top: int = 5) -> Record:
         return make_record(source, self._models, outcome, top)
@@ -114,27 +95,6 @@ class Classifier:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _start(self, image: bytes | CnnregError, caller: Caller) -> Future[Scores] | CnnregError:
-        if isinstance(image, CnnregError):
-            return image
-        try:
-            task = classification(probe(image), self._models)
-        except CnnregError as error:
-            return error
-        self.engine.submit([task], caller)
-        return task.future
-
-
-def _outcome(started: Future[Scores] | CnnregError) -> Outcome:
-    if isinstance(started, CnnregError):
-        return started
-    try:
-        return started.result()
-    except UnavailableError:
-        raise
-    except CnnregError as error:
-        return error
 
 
 def check_member_count(count: int) -> None:

@@ -44,11 +44,11 @@ def open_backend(device: str = "auto", cores: int | None = None) -> Backend:
         raise _unusable(error) from error
 
 
-def _gpu_is_present(devices: Path = Path("/dev")) -> bool:
+def _gpu_is_present() -> bool:
     """Judged without CUDA, which can't tell a broken GPU from none."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     through_wsl = Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-    return not hidden and (through_wsl or any(devices.glob("nvidia[0-9]*")))
+    return not hidden and (through_wsl or any(Path("/dev").glob("nvidia[0-9]*")))
 
 
 def _count_gpus() -> int:

@@ -124,7 +124,8 @@ class Engine:
         digest = version.manifest.files[graph].sha256
         network = self._networks.get(digest)
         if network is None:
-            integer = version.manifest.origin.kind == "quantized"
+            imported = version.manifest.details.get("import", {})
+            integer = version.manifest.origin.kind == "quantized" or imported.get("integer", False)
             opened = self.backend.open(files(version, graph), fixed_size=graph == CLASSIFIER, integer=integer)
             network = self._networks.setdefault(digest, opened)
         return network
@@ -172,7 +173,9 @@ class Engine:
             (run.lane, (run.view.size, run.outputs), run.view.size.area, _Slot(task, place, run))
             for place, run in enumerate(task.runs)
         ]
-        self._running.put(task.turn, entries)
+        # Later stages don't go to the back of their caller's line, as its answers leave in order.
+        turn, task.turn = task.turn, Turn()
+        self._running.put(turn, entries)
 
     def _run(self, lane: Lane, slots: list[_Slot]) -> None:
         first, started = slots[0], time.perf_counter()

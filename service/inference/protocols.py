@@ -60,12 +60,12 @@ PROTOCOLS = {
     )
 }
 FOR_ENSEMBLES = "center"
-_TAKE_SCALES = ("dense", "multi-scale")
+TAKE_SCALES = ("dense", "multi-scale")
 
 
 def named(name: str) -> Protocol:
     if name not in PROTOCOLS:
-        raise UsageError(f"there is no protocol {name!r}; the protocols are {listing(PROTOCOLS)}")
+        raise UsageError(f"there is no protocol {name[:100]!r}; the protocols are {listing(PROTOCOLS)}")
     return PROTOCOLS[name]
 
 
@@ -82,8 +82,8 @@ def choose(name: str, manifest: Manifest, scales: Sequence[int] = ()) -> Protoco
     protocol = named(name)
     if reason := _misfit(protocol, manifest):
         raise UsageError(f"{name} {reason}; this version takes {listing(suitable(manifest))}")
-    if scales and name not in _TAKE_SCALES:
-        raise UsageError(f"{name} has its own scales; only {' and '.join(_TAKE_SCALES)} take others")
+    if scales and name not in TAKE_SCALES:
+        raise UsageError(f"{name} has its own scales; only {' and '.join(TAKE_SCALES)} take others")
     check_scales(scales, manifest)
     usual = manifest.scales if name == "multi-scale" else ()
     chosen = tuple(sorted(set(scales))) or usual or (manifest.preprocessing.resize,)

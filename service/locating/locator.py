@@ -19,12 +19,12 @@ from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine, Files, Program, Task
 from cnnreg.service.inference.programs import size_of
 from cnnreg.service.inference.protocols import check_scales
+from cnnreg.service.inference.streaming import stream
 from cnnreg.service.locating.boxes import Found, sides
 from cnnreg.service.locating.class_maps import class_map_boxes
 from cnnreg.service.locating.head import head_of
 from cnnreg.service.locating.merging import detected_boxes, regressed_boxes
 from cnnreg.service.locating.scanning import Scan, Scanner
-from cnnreg.service.locating.streaming import stream
 
 CLASS_MAP, REGRESSOR, DETECTOR = "class-map", "regressor", "detector"
 GUESSES = 5  # as in ILSVRC

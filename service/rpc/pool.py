@@ -16,7 +16,7 @@ from cnnreg.service.rpc import metrics
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.25
 RETRY_SECONDS = 10.0
 # On a GPU each choice of scales holds sessions of its own, which the memory budget doesn't see.
 MAX_ENTRIES = 64
@@ -80,8 +80,14 @@ class ModelPool:
 
     def route(self, reference: str) -> Route:
         """Where a reference is being served from; this needs no database once it is loaded."""
-        known = (served.route for (key, _), served in self._served.copy().items() if key == reference)
-        return next(known, None) or self._registry.route(self._expose(reference))
+        wanted = self._expose(reference)
+        for (key, _), served in self._served.copy().items():
+            if key in (reference, wanted):
+                return served.route
+            for version in _versions(served.route):
+                if str(version) == wanted:
+                    return Route(version)
+        return self._registry.route(wanted)
 
     def versions(self) -> list[Summary]:
         """Those that callers can reach."""

@@ -115,18 +115,31 @@ class JpegDecoder:
 
     def decode(self, orders: Sequence[Order]) -> Sequence[Rasters | CnnregError]:
         with explained(), cp.cuda.Device(self._gpu.index):
-            images = self._codecs.decode([cast(Header, order.image).data for order in orders])
-            return [self._source(order, image) for order, image in zip(orders, images, strict=True)]
+            headers = [cast(Header, order.image) for order in orders]
+            rasters = self._whole_rasters(headers, self._codecs.decode([header.data for header in headers]))
+            # Pillow reads what the GPU couldn't, or gives the same error as on a CPU.
+            return [
+                dict.fromkeys(order.canvases, raster) if raster else self._gpu.upload(resize_on_cpu(order))
+                for order, raster in zip(orders, rasters, strict=True)
+            ]
 
-    def _source(self, order: Order, image: Any) -> Rasters | CnnregError:
-        header = cast(Header, order.image)
-        if image is not None:
-            interface = image.__cuda_array_interface__
-            raster = Raster.of(interface, image, header.orientation)
-            if (raster.height, raster.width, interface["shape"][2]) == (header.height, header.width, 3):
-                return dict.fromkeys(order.canvases, raster)
-        # Pillow reads what the GPU couldn't, or gives the same error as on a CPU.
-        return self._gpu.upload(resize_on_cpu(order))
+    def _whole_rasters(self, headers: Sequence[Header], images: Sequence[Any]) -> list[Raster | None]:
+        """Upright; or None for an image that failed, or that ends in the grey of missing data."""
+        stored = {
+            place: Raster.of(interface, image)
+            for place, image in enumerate(images)
+            if image is not None and (interface := image.__cuda_array_interface__)["shape"][2] == 3
+        }
+        last_pixels = [({raster.size: raster}, raster.last_pixel) for raster in stored.values()]
+        with self._gpu.stream:
+            colours = self._gpu.cut(last_pixels, len(headers), Size(1, 1)).get()
+        rasters: list[Raster | None] = [None] * len(headers)
+        for (place, raster), grey in zip(stored.items(), (colours == 128).all(axis=(1, 2, 3)), strict=False):
+            header = headers[place]
+            upright = raster.upright(header.orientation)
+            if not grey and upright.size == (header.height, header.width):
+                rasters[place] = upright
+        return rasters
 
 
 class CudaSession:

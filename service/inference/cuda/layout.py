@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.service.inference.views import View
+from cnnreg.service.inference.views import Size, View
 
 # For each EXIF orientation: whether to transpose the stored image, then flip its rows, then its columns.
 _TO_UPRIGHT = {
@@ -22,7 +22,7 @@ _TO_UPRIGHT = {
 
 
 class Raster(NamedTuple):
-    """Upright RGB pixels. Turning an image changes only its steps, so it costs nothing."""
+    """RGB pixels. Turning an image changes only its steps, so it costs nothing."""
 
     address: int  # of the top left pixel
     row_step: int
@@ -32,10 +32,22 @@ class Raster(NamedTuple):
     owner: Any  # keeps the memory alive
 
     @classmethod
-    def of(cls, interface: dict[str, Any], owner: Any, orientation: int = 1) -> "Raster":
-        """From the array interface of an interleaved image, as it is stored."""
-        address, (height, width, channels) = interface["data"][0], interface["shape"]
+    def of(cls, interface: dict[str, Any], owner: Any) -> "Raster":
+        """From the array interface of an interleaved image."""
+        height, width, channels = interface["shape"]
         row_step, column_step, _ = interface.get("strides") or (width * channels, channels, 1)
+        return cls(interface["data"][0], row_step, column_step, height, width, owner)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.height, self.width)
+
+    @property
+    def last_pixel(self) -> View:
+        return View(self.size, self.height - 1, self.width - 1, Size(1, 1))
+
+    def upright(self, orientation: int) -> "Raster":
+        address, row_step, column_step, height, width, owner = self
         transpose, flip_rows, flip_columns = _TO_UPRIGHT[orientation]
         if transpose:
             height, width, row_step, column_step = width, height, column_step, row_step
@@ -43,7 +55,7 @@ class Raster(NamedTuple):
             address, row_step = address + (height - 1) * row_step, -row_step
         if flip_columns:
             address, column_step = address + (width - 1) * column_step, -column_step
-        return cls(address, row_step, column_step, height, width, owner)
+        return Raster(address, row_step, column_step, height, width, owner)
 
 
 def view_table(views: Sequence[tuple[Raster, View]]) -> tuple[int, int, NDArray[np.int64]]:

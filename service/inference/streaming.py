@@ -6,8 +6,9 @@ from concurrent.futures import Future
 
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
 from cnnreg.images import Header, probe
-from cnnreg.service.inference.classifier import READ_AHEAD_BYTES
 from cnnreg.service.inference.engine import Caller, Engine, Result, Task
+
+READ_AHEAD_BYTES = 256 * 2**20
 
 
 def stream(
@@ -27,11 +28,17 @@ def stream(
         engine.submit([task], caller)
         return task.future
 
+    def first_is_done() -> bool:
+        started, _ = pending[0]
+        return isinstance(started, CnnregError) or started.done()
+
     try:
         for image in images:
             pending.append((image, 0) if isinstance(image, CnnregError) else (start(image), len(image)))
             held += pending[-1][1]
-            while len(pending) >= engine.backend.window or held > READ_AHEAD_BYTES:
+            while pending and (
+                len(pending) >= engine.backend.window or held > READ_AHEAD_BYTES or first_is_done()
+            ):
                 held -= pending[0][1]
                 yield _outcome(pending.popleft()[0])
         while pending:

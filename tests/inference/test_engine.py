@@ -1,0 +1,152 @@
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from cnnreg import Classifier
+from cnnreg.errors import InputError
+from cnnreg.images import probe
+from cnnreg.registry.manifest import CLASSIFIER
+from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
+from cnnreg.service.inference.cpu import CpuBackend, CpuLane
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.programs import Mapper, mapping
+from tests.support import LABELS, encode, picture, register_tiny, tiny_graph, tiny_weights
+
+PHOTOS = [encode(picture(50 + seed, 60, seed), "JPEG") for seed in range(60)]
+
+
+@pytest.fixture
+def classifier(engine, registry):
+    register_tiny(registry)
+    return Classifier("tiny", registry=registry, engine=engine, tta="adaptive")
+
+
+def probabilities(outcomes):
+    return np.array([outcome.probabilities for outcome in outcomes])
+
+
+def test_an_answer_does_not_depend_on_who_shared_its_batches(classifier, tolerance):
+    alone = [next(classifier.scores([photo])) for photo in PHOTOS]
+    together = list(classifier.scores(PHOTOS))
+    assert [each.views for each in together] == [each.views for each in alone]
+    assert probabilities(together) == pytest.approx(probabilities(alone), abs=tolerance)
+
+
+def test_each_bad_file_gets_its_own_error_among_good_ones(classifier, tmp_path):
+    jpeg, png = encode(picture(200, 200), "JPEG"), encode(picture(200, 200))
+    damaged = png[:200] + bytes(50) + png[250:]
+    cut = jpeg[: len(jpeg) // 2]
+    images = [jpeg, b"", cut, cut + b"\xff\xd9", damaged, b"<html>", tmp_path / "gone", tmp_path, 7, jpeg]
+    first, *bad, last = classifier.classify(images)
+    causes = [
+        "empty",
+        "truncated",
+        "truncated",
+        "corrupt",
+        "not an image",
+        "No such file",
+        "Is a directory",
+        "no image",
+    ]
+    for record, cause in zip(bad, causes, strict=True):
+        assert cause in record.error
+        assert record.top == []
+    assert first.error is last.error is None
+    assert first.top[0].index == last.top[0].index
+
+
+def test_every_form_of_an_image_gives_one_answer(classifier, tmp_path, tolerance):
+    image = picture()
+    image.save(tmp_path / "a.png")
+    forms = [tmp_path / "a.png", str(tmp_path / "a.png"), encode(image), image, np.asarray(image)]
+    records = [*classifier.classify(forms), *(next(classifier.classify(form)) for form in forms)]
+    assert [record.source for record in records[:3]] == [str(tmp_path / "a.png")] * 2 + ["#2"]
+    best = [record.top[0].probability for record in records]
+    assert best == pytest.approx(best[:1] * 10, abs=tolerance)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_jpeg_gives_the_upright_answer(engine, registry, orientation):
+    register_tiny(registry)
+    to_stored = [None, "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90"]
+    turn = [*to_stored, "TRANSVERSE", "ROTATE_270"][orientation - 1]
+    upright, exif = picture(96, 64), Image.Exif()
+    exif[0x0112] = orientation
+    stored = upright.transpose(Image.Transpose[turn]) if turn else upright
+    files = [encode(upright), encode(stored, "JPEG", exif=exif, quality=100, subsampling=0)]
+    expected, turned = probabilities(Classifier("tiny", registry=registry, engine=engine).scores(files))
+    assert turned == pytest.approx(expected, abs=0.02)
+
+
+def test_top_is_sorted_and_capped_at_the_number_of_classes(classifier):
+    (record,), (scores,) = classifier.classify(PHOTOS[:1], top=100), classifier.scores(PHOTOS[:1])
+    assert [each.label for each in record.top] == [LABELS[i] for i in np.argsort(-scores.probabilities)]
+
+
+def test_an_endless_stream_is_read_only_a_little_ahead(classifier, engine):
+    counter = itertools.count()
+    next(classifier.scores(PHOTOS[0] for _ in counter))
+    assert next(counter) <= engine.backend.window
+
+
+def test_scores_that_are_not_finite_are_an_error(engine, registry, tmp_path):
+    weights = tiny_weights()
+    weights["head"][2] = np.nan
+    onnx.save(tiny_graph(weights, False), tmp_path / "nan")
+    registry.register("nan", register_tiny(registry).manifest, {CLASSIFIER: tmp_path / "nan"})
+    (record,) = Classifier("nan", registry=registry, engine=engine).classify(PHOTOS[:1])
+    assert "not finite" in record.error
+
+
+def test_a_map_has_the_exact_size_and_refuses_what_does_not_fit(engine, registry):
+    mapper = Mapper(engine, register_tiny(registry), registry.file)
+    tasks = [mapping(probe(encode(picture(71, 45))), mapper, scale) for scale in (None, 90)]
+    engine.submit(tasks)
+    assert [task.future.result().outputs[0].shape for task in tasks] == [(7, 4, 10), (7, 15, 28)]
+    for size, advice in [((31, 100), "at least 32"), ((2049, 2048), "smaller scale")]:
+        with pytest.raises(InputError, match=advice):
+            mapping(probe(encode(Image.new("1", size))), mapper)
+
+
+def test_images_larger_than_the_pixel_budget_go_through_one_at_a_time(registry):
+    register_tiny(registry)
+    backend = CpuBackend(2)
+    backend.pixel_budget = 100
+    with Engine(backend) as engine:
+        records = Classifier("tiny", registry=registry, engine=engine).classify([*PHOTOS, PHOTOS[0][:-200]])
+        assert [record.error is None for record in records] == [True] * len(PHOTOS) + [False]
+
+
+class TestDeviceTrouble:
+    """No CPU runs out of memory or faults on demand, so these raise what a GPU would."""
+
+    @pytest.fixture
+    def classifier(self, registry):
+        register_tiny(registry)
+        with Classifier("tiny", registry=registry, tta="ten-crop", device="cpu") as classifier:
+            yield classifier
+
+    def test_a_batch_that_does_not_fit_is_split(self, classifier, monkeypatch):
+        expected, run, refused = probabilities(classifier.scores(PHOTOS)), CpuLane.run, []
+
+        def cramped(lane, views, outputs):
+            if len(views) > 1:
+                refused.append(len(views))
+                raise OutOfMemoryError("no room")
+            return run(lane, views, outputs)
+
+        monkeypatch.setattr(CpuLane, "run", cramped)
+        assert probabilities(classifier.scores(PHOTOS)) == pytest.approx(expected, abs=1e-5)
+        assert refused
+
+    @pytest.mark.parametrize("trouble", [DeviceFaultError, OutOfMemoryError])
+    def test_lasting_trouble_is_raised_and_not_blamed_on_an_image(self, classifier, monkeypatch, trouble):
+        def broken(*_):
+            raise trouble("the GPU")
+
+        monkeypatch.setattr(CpuLane, "run", broken)
+        with pytest.raises(trouble):
+            list(classifier.classify(PHOTOS))

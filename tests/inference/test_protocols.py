@@ -1,0 +1,230 @@
+"""Each protocol against a plain implementation in torch and torchvision."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import avg_pool2d, conv2d
+from torchvision.transforms import functional as tv
+
+from cnnreg import Classifier, Registry
+from cnnreg.errors import ConflictError, UsageError
+from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, Manifest, Origin, Preprocessing
+from cnnreg.service.inference import protocols
+from cnnreg.service.inference.views import Size
+from tests.support import LABELS, encode, picture, register_tiny, tiny_graph, tiny_weights
+
+WEIGHTS = tiny_weights()
+SHAPES = [(400, 300), (300, 400), (300, 300), (450, 300)]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """The tiny network behind a 7×7 average pool, so that it takes 224 pixels as the papers' networks do."""
+    folder = tmp_path_factory.mktemp("wide")
+    model = tiny_graph(WEIGHTS, convolutional=True)
+    place, conv = next((place, node) for place, node in enumerate(model.graph.node) if node.op_type == "Conv")
+    conv.input[0] = "pooled"
+    pool = onnx.helper.make_node("AveragePool", ["planes"], ["pooled"], kernel_shape=[7, 7], strides=[7, 7])
+    model.graph.node.insert(place, pool)
+    files = {name: folder / name for name in (CLASSIFIER, CONVOLUTIONAL, OFFSET)}
+    for name, path in files.items():
+        model.doc_string = name
+        onnx.save(model, path)
+    manifest = Manifest(
+        network="onnx",
+        preprocessing=Preprocessing(resize=256, crop=224, mean=(0.5,) * 3, std=(0.5,) * 3),
+        labels=LABELS,
+        scales=(224, 256, 384),
+        origin=Origin(kind="file"),
+    )
+    registry = Registry(folder / "registry")
+    registry.register("wide", manifest, files)
+    return registry
+
+
+def score_map(image):
+    pixels = avg_pool2d(tv.to_tensor(image) * 2 - 1, 7)
+    return conv2d(
+        conv2d(pixels, torch.tensor(WEIGHTS["filters"]), stride=4).relu(), torch.tensor(WEIGHTS["head"])
+    )
+
+
+def mean_softmax(images):
+    return torch.stack([score_map(image).mean((1, 2)).softmax(0) for image in images]).mean(0)
+
+
+def mirrored(images):
+    return [*images, *map(tv.hflip, images)]
+
+
+def center(image):
+    return mean_softmax([tv.center_crop(tv.resize(image, 256), 224)])
+
+
+def ten_crop(image):
+    return mean_softmax(tv.ten_crop(tv.resize(image, 256), 224))
+
+
+def dense(image, scales=(256,)):
+    return mean_softmax(mirrored([tv.resize(image, scale) for scale in scales]))
+
+
+def vgg_150(image):
+    crops = []
+    for scaled in mirrored([tv.resize(image, scale) for scale in (256, 384, 512)]):
+        tops, lefts = (np.linspace(0, side - 224, 5).round() for side in (scaled.height, scaled.width))
+        crops += [tv.crop(scaled, top, left, 224, 224) for top in tops for left in lefts]
+    return mean_softmax(crops)
+
+
+def googlenet_144(image):
+    crops = []
+    for scaled in mirrored([tv.resize(image, scale) for scale in (256, 288, 320, 352)]):
+        side = min(scaled.size)
+        first, last = scaled.crop((0, 0, side, side)), tv.five_crop(scaled, side)[3]
+        for square in (first, tv.center_crop(scaled, side), last):
+            crops += [*tv.five_crop(square, 224), tv.resize(square, 224)]
+    return mean_softmax(crops)
+
+
+def overfeat(image):
+    vectors = []
+    for short, long in [(245, 245), (281, 317), (317, 389), (389, 461), (425, 497), (461, 569)]:
+        height, width = (short, long) if image.width >= image.height else (long, short)
+        zoom = max(height / image.height, width / image.width) + 1e-9
+        covering = tv.resize(image, (int(image.height * zoom), int(image.width * zoom)))
+        for view in mirrored([covering]):
+            vectors.append(score_map(tv.center_crop(view, (height, width))).softmax(0).amax((1, 2)))
+    return torch.stack(vectors).mean(0)
+
+
+def scores(engine, registry, model, image, **options):
+    (outcome,) = Classifier(model, registry=registry, engine=engine, **options).scores([encode(image)])
+    return outcome
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "views", "reference", "slack"),
+    [
+        ("center", 1, center, 0),
+        ("ten-crop", 10, ten_crop, 0),
+        ("dense", 2, dense, 0),
+        ("multi-scale", 6, lambda image: dense(image, (224, 256, 384)), 0),
+        ("vgg-150", 150, vgg_150, 0),
+        ("vgg-fused", 156, lambda image: (vgg_150(image) + dense(image, (256, 384, 512))) / 2, 0),
+        # We shrink its squares from the original in one step, and the paper in two.
+        ("googlenet-144", 144, googlenet_144, 1e-3),
+        ("overfeat", 12, overfeat, 0),
+    ],
+)
+def test_a_protocol_matches_its_paper(engine, wide, tolerance, name, views, reference, slack, shape):
+    image = picture(*shape, seed=3)
+    outcome = scores(engine, wide, "wide", image, tta=name)
+    assert outcome.views == views
+    assert outcome.probabilities == pytest.approx(reference(image).numpy(), abs=tolerance + slack)
+
+
+def test_an_unusual_aspect_is_stretched_to_the_nearest_usual_one(engine, wide, tolerance):
+    image = picture(411, 300)
+    expected = mean_softmax(mirrored([tv.resize(image, (300, 400)), tv.resize(image, (240, 320))]))
+    outcome = scores(engine, wide, "wide", image, tta="multi-scale", scales=[300, 240])
+    assert outcome.probabilities == pytest.approx(expected.numpy(), abs=tolerance)
+
+
+def test_a_panorama_is_tiled_and_its_logits_averaged(engine, wide, tolerance):
+    image = picture(1350, 300)
+    votes = []
+    for whole in mirrored([tv.resize(image, (256, 3 * 384))]):
+        tiles = [score_map(tv.crop(whole, 0, left, 256, 384)) for left in (0, 384, 768)]
+        votes.append(torch.cat(tiles, 2).mean((1, 2)).softmax(0))
+    outcome = scores(engine, wide, "wide", image, tta="dense")
+    assert outcome.views == 6
+    assert outcome.probabilities == pytest.approx(torch.stack(votes).mean(0).numpy(), abs=tolerance)
+
+
+def test_adaptive_adds_views_only_while_the_top_two_are_close(engine, wide, tolerance):
+    counts = set()
+    for seed in range(40):
+        image = picture(400, 300, seed)
+        crops = tv.ten_crop(tv.resize(image, 256), 224)
+        crops = [crops[place] for place in (4, 9, 0, 7, 1, 8, 5, 2, 6, 3)]
+        for count in (1, 2, 4, 6, 10):
+            expected = mean_softmax(crops[:count])
+            first, second = expected.topk(2).values
+            if first - second > 0.6 * (10 - count) / (9 * math.sqrt(count)):
+                break
+        outcome = scores(engine, wide, "wide", image, tta="adaptive")
+        assert outcome.probabilities == pytest.approx(
+            mean_softmax(crops[: outcome.views]).numpy(), abs=tolerance
+        )
+        assert outcome.views == count or tolerance > 1e-3
+        counts.add(count)
+    assert counts == {1, 2, 4, 6, 10}
+
+
+@pytest.mark.parametrize("name", protocols.PROTOCOLS)
+@pytest.mark.parametrize("shape", [(1, 1), (400, 20), (1, 20)])
+def test_thumbnails_and_panoramas_work_with_every_protocol(engine, wide, tolerance, name, shape):
+    flat = picture(1, 1).resize(shape)
+    outcome = scores(engine, wide, "wide", flat, tta=name)
+    assert outcome.probabilities == pytest.approx(center(picture(1, 1)).numpy(), abs=tolerance)
+
+
+@given(st.integers(1, 5000), st.floats(1, 64), st.booleans(), st.sampled_from(list(protocols.PROTOCOLS)))
+def test_views_lie_on_their_canvas_and_have_a_planned_size(wide, short, aspect, tall, name):
+    protocol = protocols.choose(name, wide.resolve("wide").manifest)
+    planned = protocols.input_sizes(protocol)
+    sides = (short, int(short * aspect))
+    ballots = protocols.ballots(protocol, Size(*(sides[::-1] if tall else sides)))
+    assert sum(ballot.weight for ballot in ballots) == pytest.approx(1)
+    for ballot in ballots:
+        for view in ballot.views:
+            assert view.size in planned[ballot.graph]
+            assert 0 <= view.top <= view.canvas.height - view.size.height
+            assert 0 <= view.left <= view.canvas.width - view.size.width
+
+
+def test_an_ensemble_averages_its_members_and_defaults_to_center(engine, registry, tolerance):
+    register_tiny(registry, "one", 1, default_protocol="adaptive")
+    register_tiny(registry, "two", 2, default_protocol="adaptive")
+    for tta in (None, "multi-scale"):
+        alone = [scores(engine, registry, name, picture(), tta=tta or "center") for name in ("one", "two")]
+        together = scores(engine, registry, "one+two", picture(), tta=tta)
+        assert together.views == 2 * alone[0].views
+        mean = np.mean([each.probabilities for each in alone], axis=0)
+        assert together.probabilities == pytest.approx(mean, abs=tolerance)
+
+
+def test_adaptive_is_no_default_where_all_probabilities_matter(engine, registry):
+    register_tiny(registry, default_protocol="adaptive")
+    assert Classifier("tiny", registry=registry, engine=engine).tta == "adaptive"
+    assert Classifier("tiny", registry=registry, engine=engine, all_probabilities=True).tta == "center"
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "message"),
+    [
+        ("tiny", {"tta": "tencrop"}, UsageError, "the protocols are center, ten-crop, adaptive"),
+        ("tiny", {"tta": "vgg-150"}, UsageError, "about 224 pixels, not 32"),
+        ("tiny", {"tta": "overfeat"}, UsageError, "offset pooling"),
+        ("fixed", {"tta": "dense"}, UsageError, "fully-convolutional.*takes center, ten-crop, adaptive$"),
+        ("tiny", {"tta": "center", "scales": [40]}, UsageError, "only dense and multi-scale"),
+        ("tiny", {"tta": "dense", "scales": [31]}, UsageError, "takes 32 to 1024"),
+        ("tiny", {"tta": "dense", "scales": [1025]}, UsageError, "takes 32 to 1024"),
+        ("tiny", {"tta": "dense", "scales": range(32, 41)}, UsageError, "the limit is 8"),
+        ("tiny+other", {}, ConflictError, "different labels"),
+        ("+".join(["tiny"] * 9), {}, UsageError, "the limit is 8"),
+    ],
+)
+def test_a_choice_that_does_not_suit_says_why(engine, registry, model, options, error, message):
+    register_tiny(registry)
+    register_tiny(registry, "fixed", convolutional=False)
+    register_tiny(registry, "other", labels=("yes", "no"))
+    with pytest.raises(error, match=message):
+        Classifier(model, registry=registry, engine=engine, **options)
