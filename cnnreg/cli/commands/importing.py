@@ -101,7 +101,7 @@ def _labels(choice: str | None) -> tuple[str, ...] | None:
 def _describe(version: "Version") -> None:
     found, sizes = version.manifest.details["import"], version.manifest.preprocessing
     remark(
-        f"{version} takes {found['channels']} {found['layout']} crops of {sizes.crop} pixels from a short side "
+        f"{version} takes {found['channels']} {found['layout']} crops of {sizes.crop} from a short side "
         f"of {sizes.resize}, and gives {found['scores']} for {len(version.manifest.labels)} classes."
     )
     if not found["batched"]:

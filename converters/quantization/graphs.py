@@ -1,0 +1,143 @@
+"""From a float graph and calibration crops to a graph of QuantizeLinear and DequantizeLinear pairs.
+
+ONNX Runtime fuses those with the layers between them into integer kernels when it loads the graph.
+"""
+
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
+from onnxruntime.quantization.calibrate import TensorsData
+
+from cnnreg.converters.quantization.rounding import round_weights
+from cnnreg.converters.quantization.statistics import Histogram, Moments
+from cnnreg.converters.runtime import Graph
+from cnnreg.errors import ConflictError
+
+Constants = Mapping[str, onnx.TensorProto]
+
+_FLOAT = onnx.TensorProto.FLOAT
+_LAYERS = {"Conv", "Gemm"}
+_BETWEEN_LAYERS = {"Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool"}
+
+
+def quantize_graph(path: Path, batches: Iterable[NDArray[np.uint8]]) -> bytes:
+    model = _simplified(path)
+    constants = {constant.name: constant for constant in model.graph.initializer}
+    nodes = _trunk(model.graph, constants)
+    layers = [node for node in nodes if node.op_type in _LAYERS]
+    if not layers:
+        raise ConflictError("the model has no float32 layers before its class layer, so nothing to quantize")
+
+    tensors = {
+        name for node in nodes for name in (*node.input, *node.output) if name and name not in constants
+    }
+    histograms = {name: Histogram() for name in tensors}
+    moments = {layer.input[0]: Moments() for layer in layers}
+    _calibrate(model, batches, [*histograms.items(), *moments.items()])
+
+    ranges = {name: tuple(np.array(each.best_range(), np.float32)) for name, each in histograms.items()}
+    grids = {}
+    for layer in layers:
+        grid = _round(model.graph, layer, moments[layer.input[0]], constants)
+        grids[layer.input[1]] = grid
+    quantizer = QDQQuantizer(
+        model,
+        per_channel=True,
+        reduce_range=True,
+        weight_qType=QuantType.QInt8,
+        activation_qType=QuantType.QUInt8,
+        tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),
+        nodes_to_quantize=[node.name for node in nodes],
+        nodes_to_exclude=[],
+        op_types_to_quantize=[*_LAYERS, *_BETWEEN_LAYERS],
+        extra_options={"TensorQuantOverrides": grids},
+    )
+    quantizer.quantize_model()
+    quantizer.model.topological_sort()
+    return bytes(quantizer.model.model.SerializeToString())
+
+
+def _simplified(path: Path) -> onnx.ModelProto:
+    """With constants and batch normalisation folded, and each node named."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(Path(scratch, "simplified.onnx"))
+        Graph(path, options)
+        model = onnx.shape_inference.infer_shapes(onnx.load(options.optimized_model_filepath))
+    model.opset_import.sort(key=lambda opset: opset.domain)
+    del model.opset_import[1:]  # ONNX Runtime lists every domain that it knows
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{number}"
+    return model
+
+
+def _trunk(graph: onnx.GraphProto, constants: Constants) -> list[onnx.NodeProto]:
+    """The nodes to quantize. The class layer stays in floats: it costs little, and 8-bit logits would tie."""
+    floats = {each.name for each in graph.value_info if each.type.tensor_type.elem_type == _FLOAT}
+    floats |= {each.name for each in graph.output}
+    before_a_layer: set[str] = set()
+    for node in reversed(graph.node):
+        if node.op_type in (*_LAYERS, "MatMul") or before_a_layer.intersection(node.output):
+            before_a_layer.update(node.input)
+    trunk, after_a_layer, candidates = [], set[str](), before_a_layer & floats
+    for node in graph.node:
+        joins_layers = node.op_type in _BETWEEN_LAYERS and after_a_layer.intersection(node.input)
+        if (joins_layers or _is_plain_layer(node, constants)) and node.output[0] in candidates:
+            trunk.append(node)
+        if node.op_type in _LAYERS or after_a_layer.intersection(node.input):
+            after_a_layer.update(node.output)
+    return trunk
+
+
+def _is_plain_layer(node: onnx.NodeProto, constants: Constants) -> bool:
+    if node.op_type not in _LAYERS or not all(name in constants for name in node.input[1:]):
+        return False
+    settings = _attributes(node)
+    scaled = (settings.get("alpha", 1), settings.get("beta", 1), settings.get("transA", 0)) != (1, 1, 0)
+    return len(constants[node.input[1]].dims) in (2, 4) and not scaled
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _calibrate(
+    model: onnx.ModelProto,
+    batches: Iterable[NDArray[np.uint8]],
+    summaries: Sequence[tuple[str, Histogram | Moments]],
+) -> None:
+    outputs = model.graph.output
+    count, exposed = len(outputs), {name for name, _ in summaries} - {output.name for output in outputs}
+    outputs.extend(map(onnx.helper.make_empty_tensor_value_info, exposed))
+    graph = Graph(model.SerializeToString())
+    del outputs[count:]
+    for pixels in batches:
+        tensors = graph.run({"pixels": pixels})
+        for name, summary in summaries:
+            summary.add(tensors[name])
+
+
+def _round(graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, constants: Constants) -> list[Any]:
+    """Give a layer rounded weights and a corrected bias of its own. Returns their grid, for the quantizer."""
+    weights = numpy_helper.to_array(constants[layer.input[1]])
+    bias = numpy_helper.to_array(constants[layer.input[2]]).ravel() if len(layer.input) > 2 else 0
+    axis = int(layer.op_type == "Gemm" and not _attributes(layer).get("transB"))
+    by_output = weights.swapaxes(0, axis)
+    rounded = round_weights(by_output if weights.ndim == 4 else by_output[..., None, None], inputs)
+    replacements = {
+        f"{layer.name}_weights": rounded.weights.reshape(by_output.shape).swapaxes(0, axis),
+        f"{layer.name}_bias": bias - rounded.drift,
+    }
+    layer.input[1:] = replacements
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in replacements.items())
+    zero = np.array(0, np.int8)
+    return [{"axis": axis, "scale": np.array(step), "zero_point": zero} for step in rounded.steps]
