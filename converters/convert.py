@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 
 from cnnreg.converters.catalogue import CATALOGUE, lookup
 from cnnreg.converters.checks import Check, Outputs
@@ -34,10 +34,7 @@ def register_network(
 
     The manifest's mean, std and grids are set from the network, which is left as it was.
     """
-    network = copy.deepcopy(network).cpu().float().eval()
-    network.drop_auxiliary()
-    for parameter in network.parameters():
-        parameter.data = parameter.data.contiguous()  # training may have made it channels-last
+    network = _for_export(network)
     step, crop = network.preprocess, manifest.preprocessing.crop
     manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, mean=step.mean, std=step.std))
 
@@ -52,7 +49,7 @@ def register_network(
             _write_convolutional(folder / CONVOLUTIONAL, network, crop)
             if lookup(manifest.network).family == "overfeat":
                 _write_offset(folder / OFFSET, network, crop)
-        save_weights(network, folder / WEIGHTS)
+        save_weights(network, manifest.network, folder / WEIGHTS)
         files = {path.name: path for path in sorted(folder.iterdir())}
         return registry.register(name, manifest, {**files, **(extra_files or {})})
 
@@ -64,6 +61,14 @@ def load_network(registry: Registry, version: Version) -> Network:
         way_out = f"use {manifest.origin.parent}" if manifest.origin.parent else "use an exported version"
         raise ConflictError(f"{version} is {manifest.origin.kind} and has no torch weights: {way_out}")
     return network_from(read_weights(registry.file(version, WEIGHTS)), manifest, str(version))
+
+
+def _for_export(network: Network) -> Network:
+    """A copy in eval mode on the CPU. It shares the parameters that are already as they should be."""
+    plain = {id(each): nn.Parameter(each.cpu().float().contiguous()) for each in network.parameters()}
+    network = copy.deepcopy(network, memo=plain).cpu().float().eval()
+    network.drop_auxiliary()
+    return network
 
 
 def _write_fixed(path: Path, network: Network, crop: int) -> None:

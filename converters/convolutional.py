@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 
+import torch
 from torch import Tensor, nn
 
-from cnnreg.converters.geometry import after, input_map, pooling_window
+from cnnreg.converters.geometry import Map, after, input_map, pooling_window
 from cnnreg.converters.networks import Network
 from cnnreg.converters.networks.preprocessing import Normalize
 from cnnreg.registry.manifest import Grid
@@ -57,9 +58,12 @@ def convolutional(network: Network, crop: int) -> Convolutional:
                 pool_name, class_grid = name, source.grid
                 layers[name] = nn.AvgPool2d(source.side, stride=1)
             case nn.Linear():
-                layers[name] = _convolution(
-                    layer.weight.view(-1, source.channels, *[source.side] * 2), layer.bias
-                )
+                if name == network.output_name and source.side > 1:
+                    # With no hidden layer, a cell's features are its whole window, flattened.
+                    identity = torch.eye(layer.in_features, dtype=layer.weight.dtype)
+                    layers["windows"] = _sliding(identity, identity.new_zeros(len(identity)), source)
+                    source = after(source, layers["windows"])
+                layers[name] = _sliding(layer.weight, layer.bias, source)
             case _:
                 layers[name] = layer
         source = after(source, layers[name])
@@ -84,6 +88,10 @@ def with_offset_pooling(form: Convolutional) -> Convolutional:
     }
     grid = Grid(stride=form.score_grid.stride // stride, centre=form.score_grid.centre)
     return replace(form, layers=form.layers | changed, score_grid=grid)
+
+
+def _sliding(matrix: Tensor, bias: Tensor, source: Map) -> nn.Conv2d:
+    return _convolution(matrix.view(-1, source.channels, source.side, source.side), bias)
 
 
 def _convolution(weight: Tensor, bias: Tensor, dilation: int = 1) -> nn.Conv2d:

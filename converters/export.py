@@ -43,13 +43,20 @@ def export_network(
     name = entry.name if name is None else name
     options = entry.options(options)
     origin = _origin(entry, options, weights, untrained)
-    manifest = _manifest(entry, options, tuple(labels or usual_labels(entry.data_set)), origin)
+    labels = tuple(labels or usual_labels(entry.data_set))
+    if origin.kind == "published" and len(labels) != entry.classes:
+        raise UsageError(
+            f"the published weights have {entry.classes} classes, but --labels names {len(labels)}: "
+            "give --weights too, or learn your classes with `cnnreg train --from`"
+        )
+    manifest = _manifest(entry, options, labels, origin)
     if existing := registry.find(name, manifest.fingerprint):
         return existing
     registry.check_labels(name, manifest.labels)
     if weights is None and not untrained:
         weights, origin = _download(entry, mirror, cache)
         manifest = replace(manifest, origin=origin)
+    registry.check_writable()
 
     from cnnreg.converters.convert import register_network
     from cnnreg.converters.weights import network_from, read_weights, untrained_network
@@ -60,7 +67,6 @@ def export_network(
         loaded = network_from(read_weights(weights), manifest, str(weights))
         if existing := _with_same_weights(registry, name, loaded, manifest):
             return existing
-    registry.check_writable()
     return register_network(registry, name, loaded, manifest)
 
 
@@ -145,6 +151,6 @@ def _with_same_weights(
     if not alike:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        save_weights(network, Path(scratch, WEIGHTS))
+        save_weights(network, manifest.network, Path(scratch, WEIGHTS))
         blob = measure_file(Path(scratch, WEIGHTS))
     return next((version for version in alike if version.manifest.files[WEIGHTS] == blob), None)

@@ -1,7 +1,7 @@
 """Writes networks as ONNX graphs, a node or so for each layer.
 
-torch's own exporter takes many times longer to trace a network than the rest of an export takes,
-and leaves shape arithmetic and a dozen nodes for each LRN. These networks need no tracing.
+torch's own exporter spends seconds tracing each graph, and makes a subgraph of each LRN.
+These networks are plain sequences and need no tracing. `checks` holds the result to torch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
@@ -90,7 +90,11 @@ class Graph:
         if name not in self._taken:
             self._taken.add(name)
             array = value.detach().numpy() if isinstance(value, Tensor) else np.array(value, np.int64)
-            self._model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            # Made in place, since one tensor can be 400 MB.
+            self._model.graph.initializer.add(
+                name=name, data_type=kind, dims=array.shape, raw_data=array.tobytes()
+            )
         return name
 
     def spatial_mean(self, name: str, x: str) -> str:

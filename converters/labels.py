@@ -35,12 +35,14 @@ def usual_labels(data_set: DataSet) -> tuple[str, ...]:
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """Class names in the order of a network's outputs: one a line, or a JSON list."""
+    """Class names in the order of a network's outputs: one a line, or in JSON, a list or a numbering."""
     try:
         text = path.read_text("utf-8-sig").strip()
         names = json.loads(text) if path.suffix.lower() == ".json" else text.split("\n")
     except ValueError as error:
         raise InputError(f"{path} can't be read: save it as UTF-8, one class a line ({error})") from None
+    if isinstance(names, dict):
+        names = _in_order(names, path)
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{path} must be a list of class names, in the order of the outputs")
     labels = tuple(name.strip() for name in names if name.strip())
@@ -49,3 +51,13 @@ def read_labels(path: Path) -> tuple[str, ...]:
     if repeated := [repr(label) for label, count in Counter(labels).items() if count > 1]:
         raise InputError(f"{path} repeats {listing(repeated, 3)}: give each class a name of its own")
     return labels
+
+
+def _in_order(numbering: dict[str, object], path: Path) -> list[object]:
+    """From {"0": "ant"}, or from torchvision's `class_to_idx`, {"ant": 0}."""
+    if all(isinstance(number, int) for number in numbering.values()):
+        numbering = {str(number): name for name, number in numbering.items()}
+    try:
+        return [numbering[str(number)] for number in range(len(numbering))]
+    except KeyError as missing:
+        raise InputError(f"{path} has no class {missing}: classes must be numbered from 0") from None

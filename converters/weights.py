@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
+from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.layers import Residual
 from cnnreg.converters.networks.preprocessing import restore
@@ -31,6 +33,7 @@ _TIMM_VGG_HEAD = {
     "pre_logits.fc2": "classifier.3",
     "head.fc": "classifier.6",
 }
+_MEAN_AND_STD = "preprocess.mean_and_std"
 _TRAINING_ONLY = re.compile(r"^aux\d\.|\.num_batches_tracked$")
 
 # Plain data that checkpoints often hold beside the weights: a script's arguments, and NumPy's numbers.
@@ -55,8 +58,12 @@ def read_weights(path: Path) -> Weights:
     return {key: value.detach().float() for key, value in weights.items() if not _TRAINING_ONLY.search(key)}
 
 
-def save_weights(network: Network, path: Path) -> None:
+def save_weights(network: Network, name: str, path: Path) -> None:
+    """Under torchvision's keys, and with any preprocessing that is not the usual one of network `name`."""
     weights = {key: value for key, value in network.state_dict().items() if not _TRAINING_ONLY.search(key)}
+    step, usual = network.preprocess, lookup(name).preprocessing
+    if (step.mean, step.std) != (usual.mean, usual.std):
+        weights[_MEAN_AND_STD] = torch.tensor([step.mean, step.std])
     safetensors.torch.save_file({key: value.contiguous() for key, value in weights.items()}, path)
 
 
@@ -65,7 +72,11 @@ def network_from(weights: Weights, manifest: Manifest, source: str) -> Network:
     with torch.device("meta"):  # initialising what is about to be replaced would take seconds
         network = build(manifest.network, len(manifest.labels), manifest.network_options)
     network.drop_auxiliary()
-    network.preprocess = restore(manifest.preprocessing.mean, manifest.preprocessing.std, weights)
+    weights, stated = dict(weights), manifest.preprocessing
+    if _MEAN_AND_STD in weights and weights[_MEAN_AND_STD].shape == (2, len(stated.mean)):
+        mean, std = weights.pop(_MEAN_AND_STD).tolist()
+        stated = replace(stated, mean=tuple(mean), std=tuple(std))
+    network.preprocess = restore(stated, weights)
     wanted = network.state_dict()
     counters = {key: torch.tensor(0) for key in wanted if _TRAINING_ONLY.search(key)}
     weights = {key: _as_matrix(value, wanted.get(key)) for key, value in weights.items()} | counters

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cnnreg.registry.manifest import Preprocessing
+
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -19,7 +21,7 @@ class Normalize(nn.Module):
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
         self.mean, self.std = tuple(map(float, mean)), tuple(map(float, std))
-        # Not persistent, since the manifest holds them; real even in a network built without storage.
+        # Not persistent, as checkpoints lack them; real even in a network built without storage.
         for name, values in {"shift": self.mean, "scale": self.std, "luma": LUMA}.items():
             self.register_buffer(name, torch.tensor(values, device="cpu").view(-1, 1, 1), persistent=False)
 
@@ -80,10 +82,13 @@ def normalize_contrast(images: Tensor) -> Tensor:
     return functional.layer_norm(rows, rows.shape[1:], eps=CONTRAST_FLOOR)
 
 
-def restore(mean: Sequence[float], std: Sequence[float], weights: Mapping[str, Tensor]) -> Normalize:
+def restore(stated: Preprocessing, weights: Mapping[str, Tensor]) -> Normalize:
     """The preprocessing of the network whose state is `weights`."""
-    if "preprocess.matrix" in weights:
-        return Whiten(weights["preprocess.centre"], weights["preprocess.matrix"], len(mean))
-    if "preprocess.image" in weights:
-        return MeanImage(weights["preprocess.image"], std)
-    return Normalize(mean, std)
+    channels = len(stated.mean)
+    size = channels * stated.crop**2
+    match [weights.get(f"preprocess.{key}") for key in ("centre", "matrix", "image")]:
+        case Tensor() as centre, Tensor() as matrix, _ if (*centre.shape, *matrix.shape) == (size,) * 3:
+            return Whiten(centre, matrix, channels)
+        case _, _, Tensor() as image if image.shape[:-2] == (channels,):
+            return MeanImage(image, stated.std)
+    return Normalize(stated.mean, stated.std)
