@@ -1,0 +1,71 @@
+"""Classifying all of a photo, with nothing but the fixed-size graph that every version has."""
+
+import math
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+import numpy as np
+
+from cnnreg.datasets import Sample, match_classes
+from cnnreg.errors import InputError, UsageError, listing
+from cnnreg.explain.photos import Photo
+from cnnreg.registry import Version
+from cnnreg.registry.manifest import Manifest
+from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.engine import Engine, Files
+from cnnreg.service.inference.programs import Model, crop_classification
+
+Window = tuple[slice, slice]
+
+
+class Judge:
+    """Square windows cover the photo. As in OverFeat, a class has its highest probability in any of them.
+
+    So an object at the end of a panorama counts as much as one in the middle.
+    """
+
+    def __init__(self, engine: Engine, version: Version, files: Files) -> None:
+        self.engine, self.version, self.files = engine, version, files
+        self.crop = version.manifest.preprocessing.crop
+        self._model = Model(engine, version, files, "center")
+
+    @property
+    def grey(self) -> Pixels:
+        """The colour that tells the network least: the mean that it subtracts, if it has one."""
+        mean = np.array(self.version.manifest.preprocessing.mean)
+        return np.round(255 * (mean if mean.any() else mean + 0.5).clip(0, 1)).astype(np.uint8)
+
+    def windows(self, pixels: Pixels) -> list[Window]:
+        """From end to end, each overlapping the next by half or more."""
+
+        def spans(length: int) -> list[slice]:
+            room = length - self.crop
+            starts = np.linspace(0, room, math.ceil(2 * room / self.crop) + 1)
+            return [slice(round(start), round(start) + self.crop) for start in starts]
+
+        return [(rows, columns) for rows in spans(pixels.shape[0]) for columns in spans(pixels.shape[1])]
+
+    def classify(self, crops: Sequence[Pixels]) -> Floats:
+        """[crops, classes] probabilities. The engine batches them."""
+        tasks = [crop_classification(np.ascontiguousarray(crop), [self._model]) for crop in crops]
+        self.engine.submit(tasks)
+        return np.array([task.future.result().probabilities for task in tasks])
+
+    def probabilities(self, photo: Photo) -> Floats:
+        pixels = photo.at(self.crop)
+        highest: Floats = self.classify([pixels[window] for window in self.windows(pixels)]).max(axis=0)
+        return highest
+
+
+def find_class(manifest: Manifest, name: str) -> int:
+    """By its label, synset id or index."""
+    try:
+        return match_classes([Sample("", name)], manifest.labels, manifest.synsets)[0]
+    except InputError:
+        wanted, labels = name.casefold(), [label.casefold() for label in manifest.labels]
+        similar = get_close_matches(wanted, labels)
+        near = [at for at, label in enumerate(labels) if wanted in label.split() or label in similar]
+        choices = listing((f"{manifest.labels[at]!r} ({at})" for at in near or range(len(labels))), 10)
+        raise UsageError(
+            f"{name!r} doesn't name one class; give a label or index, such as {choices}"
+        ) from None

@@ -1,0 +1,88 @@
+"""The photo to explain, and values laid over it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cnnreg.errors import CnnregError, InputError
+from cnnreg.images import Picture, read_image
+from cnnreg.inputs import ImageLike, load
+from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.protocols import MAX_SCALE
+from cnnreg.service.inference.views import Size
+
+Centres = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str  # without its folders, since pictures get passed on
+    picture: Picture
+
+    @classmethod
+    def open(cls, image: ImageLike) -> Self:
+        ((source, content),) = load([image])
+        try:
+            if isinstance(content, CnnregError):
+                raise content
+            return cls(Path(source).name, read_image(content, MAX_SCALE))
+        except InputError as error:
+            raise InputError(f"{source!r}: {error}") from None
+
+    @property
+    def size(self) -> Size:
+        return Size(self.picture.height, self.picture.width)
+
+    def at(self, short_side: int) -> Pixels:
+        """All of it, upright."""
+        height, width = self.size.with_short_side(short_side)
+        return self.picture.resized(width, height)
+
+    def point(self, resized: Pixels, y: float, x: float) -> tuple[int, int]:
+        """The x and y in the upright original of a pixel of a resized copy."""
+        place = (np.array([y, x]) + 0.5) * self.size / resized.shape[:2]
+        row, column = place.clip(0, np.subtract(self.size, 1))
+        return int(column), int(row)
+
+
+@dataclass(frozen=True)
+class Heat:
+    """A value for each cell of a grid on `pixels`. Cell (i, j) is centred on pixel (ys[i], xs[j])."""
+
+    pixels: Pixels
+    ys: Centres
+    xs: Centres
+    values: Floats
+
+    @property
+    def highest(self) -> tuple[float, float]:
+        return self._centre_of(self.values.argmax())
+
+    @property
+    def lowest(self) -> tuple[float, float]:
+        return self._centre_of(self.values.argmin())
+
+    def interpolated(self) -> NDArray[np.float64]:
+        """A value for every pixel: bilinear between the cells' centres, and level beyond them."""
+        down, across = self._weights()
+        return down @ self.values @ across.T
+
+    def nearest_cells(self) -> tuple[NDArray[np.intp], ...]:
+        """An index that spreads anything shaped like `values` over the pixels."""
+        return np.ix_(*(weights.argmax(axis=1) for weights in self._weights()))
+
+    def _centre_of(self, cell: np.intp) -> tuple[float, float]:
+        row, column = np.unravel_index(cell, self.values.shape)
+        return float(self.ys[row]), float(self.xs[column])
+
+    def _weights(self) -> list[NDArray[np.float64]]:
+        """For each axis, how much each pixel takes of each cell."""
+        weights = []
+        for length, centres in zip(self.pixels.shape, (self.ys, self.xs), strict=False):
+            cells = np.arange(len(centres))
+            places = np.interp(np.arange(length), centres, cells)
+            weights.append((1 - np.abs(places[:, None] - cells)).clip(0))
+        return weights

@@ -1,0 +1,41 @@
+"""Where in a photo a class scores."""
+
+from statistics import median_low
+
+import numpy as np
+
+from cnnreg.errors import ConflictError
+from cnnreg.explain.judge import Judge
+from cnnreg.explain.photos import Heat, Photo
+from cnnreg.service.inference.backend import Pixels
+from cnnreg.service.inference.programs import Mapper, mapping
+from cnnreg.service.inference.protocols import check_scales
+
+
+def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) -> Heat:
+    """The class's logit at each place: before the average pool if there is one, else of a sliding window.
+
+    `scale` is the short side to look at. By default it is the middle one of the version's own.
+    """
+    version, manifest = judge.version, judge.version.manifest
+    grid = manifest.class_grid or manifest.score_grid
+    if grid is None:
+        raise ConflictError(f"{version} takes only one input size, so it has no score map; use occlusion")
+    scale = scale or median_low(manifest.scales or [manifest.preprocessing.resize])
+    check_scales([scale], manifest)
+    # A margin lets the window's centre reach the photo's edges.
+    output, margin = ("class_maps", 0) if manifest.class_grid else ("score_map", judge.crop // 2)
+
+    pixels, mapper = photo.at(scale), Mapper(judge.engine, version, judge.files)
+    task = mapping(_framed(pixels, margin, judge.grey), mapper, outputs=(output,))
+    judge.engine.submit([task])
+    values = task.future.result().outputs[0][index]
+    ys, xs = (grid.centre - margin + grid.stride * np.arange(cells, dtype=float) for cells in values.shape)
+    return Heat(pixels, ys, xs, values)
+
+
+def _framed(pixels: Pixels, margin: int, colour: Pixels) -> Pixels:
+    height, width, _ = pixels.shape
+    framed = np.full((height + 2 * margin, width + 2 * margin, 3), colour, np.uint8)
+    framed[margin : margin + height, margin : margin + width] = pixels
+    return framed
