@@ -5,16 +5,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import grpc
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from cnnreg.errors import UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES
-from cnnreg.service.rpc import api, security
+from cnnreg.protos import classifier_pb2, open_inference_pb2
+from cnnreg.service.rpc import api, open_inference, security
 from cnnreg.service.rpc.gateway import Gateway
 from cnnreg.service.rpc.settings import Settings
 
-SERVICES = (api,)
+SERVICES = (api, open_inference)
 DRAIN_SECONDS = 25.0
 # Room for a request's other fields beside the largest load of images.
 _ENVELOPE_BYTES = 2**16
@@ -36,7 +38,7 @@ async def speak(
     for service in SERVICES:
         service.add_to(server, gateway)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    _add_reflection(server, names)
 
     links = [asyncio.create_task(gateway.keep_linked(socket, update_health)) for socket in sockets]
     stopping = asyncio.create_task(stop.wait())
@@ -71,6 +73,15 @@ def _bind(settings: Settings) -> grpc.aio.Server:
     except RuntimeError as error:
         raise UnavailableError(f"can't listen on {settings.listen}; choose another with --listen") from error
     return server
+
+
+def _add_reflection(server: grpc.aio.Server, names: Sequence[str]) -> None:
+    """From a pool of its own, where Open Inference can go by its public name."""
+    pool = DescriptorPool()
+    for module in (classifier_pb2, open_inference_pb2, health_pb2, reflection_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    pool.Add(open_inference.public_file())
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, pool)
 
 
 async def _drain(gateway: Gateway) -> None:

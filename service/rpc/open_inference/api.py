@@ -1,0 +1,200 @@
+"""The front end's half of the Open Inference calls."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from functools import partial
+from importlib.metadata import version as installed_version
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.message_factory import GetMessageClass
+
+from cnnreg.errors import CnnregError, UsageError
+from cnnreg.protos import open_inference_pb2 as pb
+from cnnreg.registry.references import check_name
+from cnnreg.service.rpc import metrics
+from cnnreg.service.rpc.answers import list_models
+from cnnreg.service.rpc.gateway import Context, Gateway, in_order, reported
+from cnnreg.service.rpc.open_inference import answers, signatures, tensors
+from cnnreg.service.rpc.open_inference.questions import Answer, Question
+from cnnreg.service.rpc.open_inference.signatures import IMAGE, PIXELS
+
+_PACKAGE = "inference"
+_SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+NAME = f"{_PACKAGE}.{_SERVICE.name}"
+EXTENSIONS = ("classification", "model_configuration", "model_repository", "parameters")
+
+
+def add_to(server: grpc.aio.Server, gateway: Gateway) -> None:
+    """By hand, since the generated code would use our package's name."""
+    service, handlers = _Service(gateway), dict[str, Any]()
+    for method in _SERVICE.methods:
+        answer = getattr(service, method.name)
+        codecs: Any = (
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        if method.client_streaming:
+            handlers[method.name] = grpc.stream_stream_rpc_method_handler(answer, *codecs)
+        else:
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(_reporting(answer), *codecs)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, handlers)])
+
+
+def public_file() -> FileDescriptorProto:
+    """The service under its real name, for reflection. Keep it out of the default descriptor pool."""
+    file = FileDescriptorProto(
+        name=f"{_PACKAGE}.proto", package=_PACKAGE, dependency=[pb.DESCRIPTOR.name], syntax="proto3"
+    )
+    _SERVICE.CopyToProto(file.service.add())
+    return file
+
+
+def _reporting(answer: Callable[[Any, Context], Awaitable[Any]]) -> Callable[[Any, Context], Awaitable[Any]]:
+    async def handle(request: Any, context: Context) -> Any:
+        async with reported(context, answer.__name__):
+            return await answer(request, context)
+
+    return handle
+
+
+class _Service:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self._ask = gateway, gateway.ask
+
+    async def ServerLive(self, *_: object) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    async def ServerReady(self, *_: object) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=self._gateway.ready)
+
+    async def ServerMetadata(self, *_: object) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(
+            name="cnnreg", version=installed_version("cnnreg"), extensions=EXTENSIONS
+        )
+
+    async def ModelReady(self, request: pb.ModelRequest, _: Context) -> pb.ModelReadyResponse:
+        try:
+            await self._ask(answers.load)(_reference(request.name, request.version))
+        except CnnregError:
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=True)
+
+    async def ModelMetadata(self, request: pb.ModelRequest, _: Context) -> pb.ModelMetadataResponse:
+        versions, signature = await self._ask(answers.describe)(_reference(request.name, request.version))
+        # The name as it was given, alias and all: perf_analyzer sends its requests to this one.
+        return signatures.metadata(request.name, versions, signature)
+
+    async def ModelConfig(self, request: pb.ModelRequest, _: Context) -> pb.ModelConfigResponse:
+        _versions, signature = await self._ask(answers.describe)(_reference(request.name, request.version))
+        return pb.ModelConfigResponse(config=signatures.config(request.name, signature))
+
+    async def RepositoryIndex(self, *_: object) -> pb.RepositoryIndexResponse:
+        index = pb.RepositoryIndexResponse()
+        for summary in await self._ask(list_models)():
+            name, _colon, number = summary.model.partition(":")
+            index.models.add(name=name, version=number, state="READY")  # each loads on demand
+        return index
+
+    async def RepositoryModelLoad(
+        self, request: pb.RepositoryModelLoadRequest, _: Context
+    ) -> pb.RepositoryModelLoadResponse:
+        if request.parameters:
+            raise UsageError("a load takes no configuration or files; register a model with `cnnreg import`")
+        await self._ask(answers.load)(request.model_name)
+        return pb.RepositoryModelLoadResponse()
+
+    async def ModelInfer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
+        question = _question(request, context)
+        tensor = question.tensor
+        size = sum(map(len, tensor.flat)) if tensor.dtype == object else tensor.nbytes
+        return _response(request.id, await self._ask(answers.infer, size)(question))
+
+    async def ModelStreamInfer(
+        self, requests: AsyncIterator[pb.ModelInferRequest], context: Context
+    ) -> AsyncIterator[pb.ModelStreamInferResponse]:
+        responses = in_order(requests, partial(self._infer_on_stream, context))
+        async with reported(context, "ModelStreamInfer"), aclosing(responses):
+            async for response in responses:
+                response.infer_response.parameters["triton_final_response"].bool_param = True
+                yield response
+
+    async def _infer_on_stream(
+        self, context: Context, request: pb.ModelInferRequest
+    ) -> pb.ModelStreamInferResponse:
+        try:
+            return pb.ModelStreamInferResponse(infer_response=await self.ModelInfer(request, context))
+        except CnnregError as error:
+            metrics.CALLS.labels("ModelStreamInfer", error.status).inc()
+            return pb.ModelStreamInferResponse(
+                error_message=str(error), infer_response=pb.ModelInferResponse(id=request.id)
+            )
+
+
+def _reference(name: str, version: str) -> str:
+    if not version:
+        return name
+    if any(mark in name for mark in ":@+"):
+        raise UsageError(f"{name[:200]!r} settles its own version; leave the model version empty")
+    check_name(version, of="version")
+    return f"{name}:{version}" if version.isdecimal() else f"{name}@{version}"
+
+
+def _question(request: pb.ModelInferRequest, context: Context) -> Question:
+    tensor, raw = _input(request)
+    scales = _text(request.parameters, "scales").replace(",", " ").split()
+    if not all(scale.isdecimal() and len(scale) < 10 for scale in scales):
+        raise UsageError("the parameter scales is a list of whole numbers, such as '224,256,384'")
+    return Question(
+        reference=_reference(request.model_name, request.model_version),
+        input=tensor.name,
+        tensor=tensors.unpack(tensor, raw),
+        outputs={output.name: _class_count(output) for output in request.outputs},
+        tta=_text(request.parameters, "tta") or None,
+        scales=tuple(map(int, scales)),
+        seconds_left=context.time_remaining(),
+    )
+
+
+def _input(request: pb.ModelInferRequest) -> tuple[pb.InferTensor, bytes | None]:
+    inputs, raw = request.inputs, request.raw_input_contents
+    names = [tensor.name for tensor in inputs[:3]]
+    # Without --input-data, perf_analyzer makes up both inputs, and only its pixels are an image.
+    both = sorted(names) == [IMAGE, PIXELS] and inputs[0].shape[:1] == inputs[1].shape[:1]
+    if len(inputs) != 1 and not both:
+        raise UsageError(f"a request takes one input, such as {IMAGE!r} or {PIXELS!r}, not {len(inputs)}")
+    if len(raw) not in (0, len(inputs)):
+        raise UsageError(f"raw_input_contents has {len(raw)} entries; give one for each input")
+    place = names.index(PIXELS) if both else 0
+    return inputs[place], raw[place] if raw else None
+
+
+def _parameter(parameters: Mapping[str, pb.InferParameter], name: str) -> object:
+    kind = parameters[name].WhichOneof("parameter_choice") if name in parameters else None
+    return getattr(parameters[name], kind) if kind else None
+
+
+def _text(parameters: Mapping[str, pb.InferParameter], name: str) -> str:
+    value = _parameter(parameters, name)
+    return "" if value is None else str(value)
+
+
+def _class_count(output: pb.InferRequestedOutput) -> int:
+    count = _parameter(output.parameters, "classification") or 0
+    if not isinstance(count, int) or count < 0:
+        raise UsageError("the parameter classification is how many classes to report: a positive int64")
+    return count
+
+
+def _response(request_id: str, answer: Answer) -> pb.ModelInferResponse:
+    response = pb.ModelInferResponse(id=request_id, model_name=answer.model, model_version=answer.version)
+    if answer.tta:
+        response.parameters["tta"].string_param = answer.tta
+    if answer.untrained:
+        response.parameters["untrained"].bool_param = True
+    for name, values in answer.outputs.items():
+        tensor, raw = tensors.pack(name, values)
+        response.outputs.append(tensor)
+        response.raw_output_contents.append(raw)
+    return response
