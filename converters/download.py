@@ -38,7 +38,7 @@ def fetch(
         for file, url in sources.items():
             try:
                 return file, cache / file.filename, _download(url, file, cache)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
+            except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs an extra
                 failures.append(f"{_shown(url)} ({_reason(error)})")
                 if not isinstance(error, httpx.HTTPStatusError):
                     break
