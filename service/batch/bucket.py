@@ -1,0 +1,222 @@
+"""S3 and stores like it. Credentials and the endpoint come from the usual AWS settings."""
+
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from botocore.exceptions import NoCredentialsError, ParamValidationError
+from fsspec.asyn import sync
+from s3fs import S3FileSystem
+
+from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError
+from cnnreg.images import MAX_BYTES
+from cnnreg.images.limits import check_length
+from cnnreg.service.batch.storage import S3, Stat, Store, changed_while_read, describe, in_use, persistent
+from cnnreg.service.batch.streams import batched
+
+LEASE_SECONDS = 10.0
+_RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+class Bucket(Store):
+    readers, files_per_read = 64, 1
+
+    def __init__(self) -> None:
+        settings = {"max_pool_connections": 2 * self.readers, "retries": {"total_max_attempts": 2}}
+        self._s3 = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+        self._s3.retries = 1  # `persistent` does the waiting
+
+    @persistent
+    def stat(self, path: str) -> Stat | None:
+        if "/" in path.removeprefix(S3):
+            with suppress(FileNotFoundError):
+                found = self._call("head_object", path)
+                return Stat(found["ContentLength"], _stamp(found))
+        return None
+
+    def is_folder(self, path: str) -> bool:
+        return bool(self._list(path, MaxKeys=1).get("Contents"))
+
+    def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
+        options = {"Delimiter": "/"} if depth == 1 else {}
+        while True:
+            page = self._list(folder, **options)
+            for found in page.get("Contents", ()):
+                if not found["Key"].endswith("/"):
+                    yield (
+                        found["Key"].removeprefix(_split(folder + "/")[1]),
+                        Stat(found["Size"], _stamp(found)),
+                    )
+            if not page["IsTruncated"]:
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    @persistent
+    def _list(self, path: str, **options: Any) -> Any:
+        return self._call("list_objects_v2", path + "/", key_as="Prefix", **options)
+
+    @persistent
+    def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
+        try:
+            found = self._call("get_object", path, longest=MAX_BYTES)
+        except FileNotFoundError:
+            return InputError("there is no such object"), None
+        except InputError as error:
+            return error, None
+        try:
+            check_length(found["ContentLength"])
+        except InputError as error:
+            return error, _stamp(found)
+        return found["Body"], _stamp(found)
+
+    @persistent
+    def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
+        found = self._call("get_object", path, Range=f"bytes={start}-{min(start + size, stat.size) - 1}")
+        if _stamp(found) != stat.stamp:
+            raise changed_while_read(path)
+        return bytes(found["Body"])
+
+    def read(self, path: str) -> bytes | None:
+        return self._get(path)[0]
+
+    @persistent
+    def _get(self, path: str) -> tuple[bytes | None, str | None]:
+        with suppress(FileNotFoundError):
+            found = self._call("get_object", path)
+            return found["Body"], found["ETag"]
+        return None, None
+
+    @persistent
+    def write(self, path: str, content: bytes) -> None:
+        self._call("put_object", path, Body=content)
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[IO[bytes]]:
+        with tempfile.NamedTemporaryFile() as file:
+            yield file
+            file.flush()
+            self._upload(path, file.name)
+
+    @persistent
+    def _upload(self, path: str, local: str) -> None:
+        self._s3.put_file(local, path, max_concurrency=2)
+
+    @persistent
+    def move(self, path: str, target: str) -> None:
+        self._s3.cp_file(path, target)
+        self.remove(path)
+
+    @persistent
+    def remove(self, path: str) -> None:
+        self._call("delete_object", path)
+
+    def remove_folder(self, path: str) -> None:
+        for names in batched((name for name, _ in self.walk(path)), 1000):
+            self._remove_all(path, names)
+
+    @persistent
+    def _remove_all(self, path: str, names: list[str]) -> None:
+        bucket, prefix = _split(path + "/")
+        doomed = [{"Key": prefix + name} for name in names]
+        self._s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})
+
+    @contextmanager
+    def lock(self, path: str) -> Iterator[Callable[[], None]]:
+        """A lease: its holder keeps rewriting it, and whoever sees it stand still may take it.
+
+        No two clocks are compared, and conditional writes settle every race.
+        """
+        holder, released, renewing = uuid.uuid4().hex.encode(), threading.Event(), threading.Lock()
+
+        def renew() -> None:
+            with renewing:
+                self._claim(path, holder, abandoned=None)
+
+        def keep() -> None:
+            while not released.wait(LEASE_SECONDS / 5):
+                with suppress(CnnregError):  # the job meets the same fault at its next check
+                    renew()
+
+        self._claim(path, holder, abandoned=self._await_silence(path))
+        keeper = threading.Thread(target=keep, name="lease", daemon=True)
+        keeper.start()
+        try:
+            yield renew
+        finally:
+            released.set()
+            keeper.join()
+            with suppress(CnnregError, OSError):  # one try: a lease that is left behind runs out
+                if self._call("get_object", path)["Body"].startswith(holder):
+                    self.remove(path)
+
+    def _await_silence(self, path: str) -> bytes | None:
+        """The lease that a dead job left, if any."""
+        first, deadline = self.read(path), time.monotonic() + LEASE_SECONDS
+        lease = first
+        while lease is not None and time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 20)
+            if (lease := self.read(path)) not in (first, None):
+                raise in_use(path)
+        return lease
+
+    @persistent
+    def _claim(self, path: str, holder: bytes, abandoned: bytes | None) -> None:
+        lease, etag = self._get(path)
+        if lease is not None and lease != abandoned and not lease.startswith(holder):
+            raise in_use(path)
+        condition: dict[str, Any] = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        try:
+            self._call("put_object", path, Body=holder + uuid.uuid4().hex.encode(), **condition)
+        except OSError as error:
+            if _code(error) not in _RACE_LOST:
+                raise
+            if not (self.read(path) or b"").startswith(holder):  # else it lost to its own resent request
+                raise in_use(path) from None
+
+    def _call(
+        self, method: str, path: str, key_as: str = "Key", longest: float = float("inf"), **options: Any
+    ) -> Any:
+        """One request and its body. s3fs's own calls list whole prefixes, and ask twice for an object."""
+        bucket, key = _split(path)
+
+        async def request() -> Any:
+            answer = await self._s3._call_s3(method, Bucket=bucket, **{key_as: key}, **options)
+            if body := answer.get("Body"):
+                try:
+                    answer["Body"] = await body.read() if answer["ContentLength"] <= longest else None
+                finally:
+                    body.close()
+            return answer
+
+        try:
+            return sync(self._s3.loop, request)
+        except ParamValidationError:
+            raise InputError(f"{path} is not the address of an object") from None
+        except (OSError, NoCredentialsError) as error:
+            if _code(error) == "NoSuchBucket":
+                raise NotFoundError(f"there is no bucket {bucket}") from None
+            if _code(error) == "InvalidObjectState":
+                raise InputError("the object is archived; restore it first") from None
+            if isinstance(error, PermissionError | NoCredentialsError):
+                raise AccessError(
+                    f"can't use {path}: {describe(error)}; check your AWS credentials"
+                ) from None
+            raise
+
+
+def _split(path: str) -> tuple[str, str]:
+    bucket, _, key = path.removeprefix(S3).partition("/")
+    return bucket, key
+
+
+def _stamp(found: Any) -> str:
+    return str(found["ETag"]).strip('"')
+
+
+def _code(error: Exception) -> str | None:
+    response = getattr(error.__cause__, "response", None)
+    return response["Error"].get("Code") if response else None

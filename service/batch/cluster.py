@@ -1,0 +1,151 @@
+"""Scoring on Ray Data. The driver lists and keeps the ledger; actors read images and write parts."""
+
+import dataclasses
+import logging
+import pickle
+import tempfile
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.data
+from ray.exceptions import RayError
+from ray.util.queue import Queue
+
+from cnnreg.errors import CnnregError, UnavailableError, UsageError
+from cnnreg.service.batch.ledger import Part
+from cnnreg.service.batch.scorer import Assignment, Scorer
+from cnnreg.service.batch.storage import describe, store_for
+from cnnreg.service.batch.units import Unit
+
+_UNITS_PER_ACTOR = 2  # one is read while the other's last images run
+_MOST_CORES_PER_ACTOR = 16
+
+Batch = dict[str, Any]
+
+
+def score_on_ray(
+    assignment: Assignment, units: Iterable[Unit], address: str, device: str, shared: list[str]
+) -> Generator[Part]:
+    """Workers must see the `shared` files and folders at the same paths as the driver."""
+    if address.startswith("ray://"):
+        raise UsageError(
+            "Ray Data doesn't work through ray://; run on a node of the cluster, with --ray auto"
+        )
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise UnavailableError(f"can't join the Ray cluster at {address}: {describe(error)}") from None
+    try:
+        _configure()
+        actors, resources = _actors(device)
+        graphs = ray.put({digest: path.read_bytes() for digest, path in assignment.graphs.items()})
+        faults: list[Exception] = []
+        scored = _dataset(units, faults).map_batches(
+            _Actor,
+            fn_constructor_args=(assignment, [graphs], resources, shared),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1,
+                initial_size=actors,
+                max_size=actors,
+                max_tasks_in_flight_per_actor=_UNITS_PER_ACTOR,
+                max_concurrent_calls_per_actor=_UNITS_PER_ACTOR,
+                enable_true_multi_threading=True,
+            ),
+            **resources,
+        )
+        for batch in scored.iter_batches(batch_size=None, prefetch_batches=0):
+            for result in map(pickle.loads, batch["result"]):
+                if isinstance(result, CnnregError):
+                    raise result
+                yield from result
+        if faults:
+            raise faults[0]
+    except RayError as error:
+        raise UnavailableError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        ray.shutdown()
+
+
+def _configure() -> None:
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.target_max_block_size = 1  # each unit is a block, and moves on at once
+
+
+def _actors(device: str) -> tuple[int, dict[str, int]]:
+    """How many actors fit, and what each takes: a GPU, or else the cores of the smallest node."""
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError("with --ray, --device is auto, cpu or cuda: Ray hands out the GPUs")
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    with_gpus = [node for node in nodes if node.get("GPU") and device != "cpu"]
+    if with_gpus:
+        cores = int(min(node["CPU"] // node["GPU"] for node in with_gpus))
+        return int(sum(node["GPU"] for node in with_gpus)), {"num_gpus": 1, "num_cpus": cores}
+    if device == "cuda" or not nodes:
+        raise UnavailableError(f"the Ray cluster has no {'GPUs' if nodes else 'CPUs'}; add workers to it")
+    cores = int(min(_MOST_CORES_PER_ACTOR, *(node["CPU"] for node in nodes)))
+    return int(sum(node["CPU"] // cores for node in nodes)), {"num_cpus": cores}
+
+
+def _dataset(units: Iterable[Unit], faults: list[Exception]) -> Any:
+    """The units as they are listed. Ray Data takes no iterator, so a task draws them from a queue.
+
+    Both stay on the driver's node, where no lost worker can take them along.
+    """
+    here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    listed = Queue(maxsize=16, actor_options=here)
+
+    def offer() -> None:
+        try:
+            for unit in units:
+                listed.put(pickle.dumps(unit))
+        except Exception as error:
+            faults.append(error)
+        if ray.is_initialized():
+            listed.put(None)
+
+    def draw(_: Batch) -> Iterator[Batch]:
+        return ({"unit": [unit]} for unit in iter(listed.get, None))
+
+    threading.Thread(target=offer, name="listing", daemon=True).start()
+    return ray.data.from_items([0]).map_batches(draw, batch_size=None, max_retries=0, **here)
+
+
+class _Actor:
+    """One engine. Its errors travel as results, so that they reach the user as they were raised."""
+
+    def __init__(
+        self, assignment: Assignment, graphs: list[Any], resources: dict[str, int], shared: list[str]
+    ):
+        self._folder = tempfile.TemporaryDirectory(prefix="cnnreg-")
+        paths = {digest: Path(self._folder.name, digest) for digest in assignment.graphs}
+        for digest, content in ray.get(graphs[0]).items():
+            paths[digest].write_bytes(content)
+        device = "cuda:0" if "num_gpus" in resources else "cpu"
+        self._scorer: Scorer | CnnregError
+        try:
+            _check_shared(shared)
+            self._scorer = Scorer(
+                dataclasses.replace(assignment, graphs=paths), device, resources["num_cpus"]
+            )
+        except CnnregError as error:
+            self._scorer = error
+
+    def __call__(self, batch: Batch) -> Batch:
+        try:
+            if isinstance(self._scorer, CnnregError):
+                raise self._scorer
+            return {"result": [pickle.dumps(list(self._scorer.score(map(pickle.loads, batch["unit"]))))]}
+        except CnnregError as error:
+            return {"result": [pickle.dumps(error)]}
+
+
+def _check_shared(paths: list[str]) -> None:
+    for path in paths:
+        if not (store_for(path).stat(path) or store_for(path).is_folder(path)):
+            raise UnavailableError(f"a Ray worker can't see {path}; use S3, or a volume that all nodes mount")

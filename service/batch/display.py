@@ -1,0 +1,67 @@
+"""A job's progress for people: a bar on a terminal, and plain lines in a log."""
+
+import time
+from typing import Never, Self, TextIO
+
+from tqdm import tqdm
+
+from cnnreg.service.batch.job import Summary, Watcher
+from cnnreg.service.batch.planning import Plan
+from cnnreg.service.batch.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Display(Watcher):
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._printed = stream, float("-inf")
+        self._bar: tqdm[Never] | None = None
+
+    def started(self, plan: Plan, devices: list[str]) -> None:
+        job = plan.job
+        action = "Resuming" if plan.resumed else "Revising" if job.update or job.retry_errors else "Scoring"
+        untrained = "" if all(version.manifest.trained for version in plan.versions) else " (untrained)"
+        model = job.settings.model + untrained
+        print(f"{action} with {model}, {job.settings.tta}, on {', '.join(devices)}", file=self._stream)
+        if self._stream.isatty():
+            self._bar = tqdm(file=self._stream, bar_format="{desc}", leave=False, dynamic_ncols=True)
+
+    def advanced(self, progress: Progress) -> None:
+        if self._bar is not None:
+            if progress.total:
+                self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}"
+                self._bar.total, self._bar.n = max(progress.total, progress.done), progress.done
+            self._bar.set_description_str(_status(progress))
+        elif time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
+            print(_status(progress), file=self._stream, flush=True)
+            self._printed = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if kind is KeyboardInterrupt:
+            print("Stopped. The same command carries on.", file=self._stream)
+
+
+def summarize(summary: Summary) -> str:
+    others = f", {_count(summary.passed_over, 'other file')} passed over" * bool(summary.passed_over)
+    others += f", {_count(summary.dropped, 'row')} of deleted files dropped" * bool(summary.dropped)
+    return (
+        f"{summary.output}: {_count(summary.images, 'image')}, {_count(summary.errors, 'error')}{others}. "
+        f"This run scored {summary.scored:,} in {tqdm.format_interval(summary.seconds)}, "
+        f"{summary.scored / summary.seconds:,.1f} a second."
+    )
+
+
+def _status(progress: Progress) -> str:
+    total = f" of {max(progress.total, progress.done):,}" if progress.total else ""
+    left = "" if progress.seconds_left is None else f", {tqdm.format_interval(progress.seconds_left)} left"
+    errors = _count(progress.all_errors, "error")
+    return f"{progress.done:,}{total} images, {errors}, {progress.rate:,.1f}/s{left}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

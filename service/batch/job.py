@@ -1,0 +1,225 @@
+"""Running a job from its listing to its published output."""
+
+import dataclasses
+import sqlite3
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from cnnreg.errors import CnnregError, InputError, UnavailableError, UsageError
+from cnnreg.registry import Registry, Version
+from cnnreg.service.batch import units
+from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Part, Settings, Totals
+from cnnreg.service.batch.outputs import Output
+from cnnreg.service.batch.planning import Plan, Request, plan
+from cnnreg.service.batch.processes import score_here
+from cnnreg.service.batch.progress import Progress, counting
+from cnnreg.service.batch.revision import Revision
+from cnnreg.service.batch.rows import count_errors
+from cnnreg.service.batch.scorer import Assignment
+from cnnreg.service.batch.sources import Source
+from cnnreg.service.batch.storage import describe
+from cnnreg.service.batch.streams import ahead
+from cnnreg.service.batch.units import Unit, Wanted
+from cnnreg.service.inference import protocols
+from cnnreg.service.inference.devices import choose_devices
+
+ROWS_BEFORE_JUDGING = 100
+_SECONDS_BETWEEN_LOCK_CHECKS = 5.0
+
+
+class Summary(msgspec.Struct):
+    output: str
+    model: str
+    tta: str
+    images: int
+    errors: int
+    passed_over: int  # files that are not images
+    dropped: int  # rows whose files an update no longer found
+    scored: int  # by this run
+    seconds: float
+
+
+class Watcher:
+    """Hears how a job goes. This one ignores it."""
+
+    def started(self, plan: Plan, devices: list[str]) -> None: ...
+
+    def advanced(self, progress: Progress) -> None: ...
+
+
+def score(request: Request, registry: Registry, watcher: Watcher | None = None) -> Summary:
+    """Score the source into the output, or carry on doing so."""
+    output, progress = Output(request.output), Progress()
+    source = Source(request.source, request.column, ignore=output.owns)
+    if source.path == output.path:
+        raise UsageError("the output can't be the source itself")
+    devices = [f"Ray at {request.ray}"] if request.ray else choose_devices(request.device)
+    plan(request, registry, output)  # a mistake is refused before the lock is made or waited for
+
+    with output.store.lock(f"{output.ledger.folder}/lock") as check_lock:
+        planned, watcher = plan(request, registry, output), watcher or Watcher()
+        job, ledger = planned.job, output.ledger
+        watcher.started(planned, devices)
+        if job.moves is None:
+            graphs = _graphs(job.settings, planned.versions, registry)
+            assignment = Assignment(job.settings, planned.versions, graphs, ledger.parts(job))
+            ledger.save(RUNNING, job)
+            if not planned.resumed:
+                ledger.clear_work()
+            job = _Run(request, job, assignment, source, output, progress, watcher, check_lock).run(devices)
+            check_lock()
+            ledger.save(RUNNING, job)
+        assert job.moves is not None
+        assert job.totals is not None
+        ledger.forget(FINISHED)
+        output.publish(job.moves)
+        ledger.save(FINISHED, msgspec.structs.replace(job, moves=None))
+        ledger.clear_work()
+        ledger.forget(RUNNING)
+
+    settings, seconds = job.settings, time.monotonic() - progress.started
+    totals = msgspec.structs.asdict(job.totals)
+    return Summary(
+        output.name, settings.model, settings.tta, **totals, scored=progress.scored, seconds=seconds
+    )
+
+
+def _graphs(settings: Settings, versions: list[Version], registry: Registry) -> dict[str, Path]:
+    return {
+        version.manifest.files[graph].sha256: registry.file(version, graph)
+        for version in versions
+        for graph in protocols.input_sizes(protocols.choose(settings.tta, version.manifest, settings.scales))
+    }
+
+
+@dataclasses.dataclass
+class _Run:
+    """One attempt at scoring and joining."""
+
+    request: Request
+    job: Job
+    assignment: Assignment
+    source: Source
+    output: Output
+    progress: Progress
+    watcher: Watcher
+    check_lock: Callable[[], None]
+    keys: list[str] = dataclasses.field(default_factory=list)  # of the units listed so far
+
+    def run(self, devices: list[str]) -> Job:
+        """The job, with the renames that publish it."""
+        try:
+            with ExitStack() as stack:
+                revision = None
+                if self.job.update or self.job.retry_errors:
+                    old = self.output.tables(self.assignment.schema)
+                    revision = Revision(old, update=self.job.update, retry_errors=self.job.retry_errors)
+                    stack.callback(revision.close)
+                wanted = revision.select(self.source, self.progress) if revision else map(Wanted, self.source)
+                self._score(self._unfinished(units.cut(wanted)), devices)
+                return self._join(revision)
+        except CnnregError as error:
+            raise self._stopped(error) from error
+        except (OSError, sqlite3.OperationalError) as error:
+            raise self._stopped(
+                UnavailableError(f"can't write {self.output.name}: {describe(error)}")
+            ) from error
+
+    def _unfinished(self, listed: Iterable[Unit]) -> Iterator[Unit]:
+        stored = self.assignment.parts.by_unit()
+        for unit in listed:
+            self.keys.append(unit.key)
+            parts = stored.get(unit.key, [])
+            done = sum(part.rows for part in parts)
+            self.progress.resumed += done
+            self.progress.resumed_errors += sum(part.errors for part in parts)
+            if not (parts and parts[-1].last):
+                yield dataclasses.replace(unit, done=done)
+
+    def _start_workers(self, work: Iterable[Unit], devices: list[str]) -> Generator[Part]:
+        if not self.request.ray:
+            return score_here(self.assignment, work, devices)
+        try:
+            from cnnreg.service.batch.cluster import score_on_ray
+        except ModuleNotFoundError:
+            raise UsageError("--ray needs Ray: pip install 'cnnreg[ray]'") from None
+        shared = [f"{self.output.ledger.folder}/{RUNNING}", self.source.root]
+        return score_on_ray(self.assignment, work, self.request.ray, self.request.device, shared)
+
+    def _score(self, work: Iterable[Unit], devices: list[str]) -> None:
+        progress, checked = self.progress, time.monotonic()
+        with (
+            counting(self.source, self.request.column, progress),
+            closing(self._start_workers(work, devices)) as parts,
+        ):
+            for part in parts:
+                progress.add(part.rows, part.errors)
+                self.watcher.advanced(progress)
+                if self._too_many_errors(at_least=ROWS_BEFORE_JUDGING):
+                    break
+                if time.monotonic() - checked > _SECONDS_BETWEEN_LOCK_CHECKS:
+                    self.check_lock()
+                    checked = time.monotonic()
+            else:
+                if not self._too_many_errors(at_least=1):
+                    return
+        raise self._drop_failing_parts()
+
+    def _too_many_errors(self, at_least: int) -> bool:
+        rows = self.progress.scored + self.progress.resumed
+        return rows >= at_least and self.progress.all_errors / rows > self.request.max_error_rate
+
+    def _drop_failing_parts(self) -> InputError:
+        """Their images get another try on resuming, when the cause may have been mended."""
+        parts, limit, progress = self.assignment.parts, self.request.max_error_rate, self.progress
+        failing = [p for chain in parts.by_unit().values() for p in chain if p.errors > limit * p.rows]
+        rows = parts.read(failing[0]).select(["source", "error"]).drop_null().to_pylist() if failing else []
+        for part in failing:
+            parts.remove(part)
+        return InputError(
+            f"{progress.all_errors:,} of {progress.scored + progress.resumed:,} images failed, which is over "
+            f"--max-error-rate {limit:g}"
+            + "".join(f" ({row['source']!r}: {row['error']})" for row in rows[:1])
+        )
+
+    def _join(self, revision: Revision | None) -> Job:
+        parts, schema, stored = self.assignment.parts, self.assignment.schema, self.assignment.parts.by_unit()
+        if not all(stored.get(key) and stored[key][-1].last for key in self.keys):
+            raise UnavailableError(f"some parts have gone from {parts.folder}")
+        ordered = [part for key in self.keys for part in stored[key]]
+        totals = Totals(passed_over=self.source.passed_over + sum(part.passed_over for part in ordered))
+        ordered = [part for part in ordered if part.rows]
+
+        def counted(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+            for table in tables:
+                totals.images, totals.errors = totals.images + len(table), totals.errors + count_errors(table)
+                yield table
+
+        if self.output.is_folder and not revision:
+            totals.images, totals.errors = sum(p.rows for p in ordered), sum(p.errors for p in ordered)
+            moves = self.output.adopt(self.job, map(parts.path, ordered))
+        else:
+            tables = ahead(parts.read, ordered, threads=self.output.store.readers // 4)
+            ranks = min(self.job.settings.top, len(self.assignment.versions[0].manifest.labels))
+            merged = revision.merge(tables, schema) if revision else tables
+            moves = self.output.join(self.job, counted(merged), schema, ranks)
+            totals.dropped = revision.count_dropped() if revision else 0
+        if not totals.images:
+            others = f"; {totals.passed_over:,} other files were passed over" * bool(totals.passed_over)
+            raise InputError(f"there are no images in {self.source.name}{others}")
+        return msgspec.structs.replace(self.job, moves=moves, totals=totals)
+
+    def _stopped(self, error: CnnregError) -> CnnregError:
+        """A job that has scored nothing leaves nothing to resume."""
+        if not self.progress.scored + self.progress.resumed:
+            with suppress(CnnregError):
+                if not self.assignment.parts.hold_rows():
+                    self.check_lock()
+                    self.output.ledger.forget(RUNNING)
+            return error
+        return type(error)(f"{error}. The job has stopped; the same command carries it on")

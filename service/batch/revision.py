@@ -1,0 +1,113 @@
+"""--update and --retry-errors: choose what to score again, then merge it with the rows that stay.
+
+The old rows wait in a temporary SQLite database, so memory doesn't grow with their number.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import msgspec
+import pyarrow as pa
+
+from cnnreg.errors import InputError
+from cnnreg.service.batch.progress import Progress
+from cnnreg.service.batch.sources import File
+from cnnreg.service.batch.storage import S3, store_for
+from cnnreg.service.batch.streams import ahead, batched
+from cnnreg.service.batch.units import Wanted
+
+_TABLES = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE rows (file, member, stamp, failed, unreadable, content, PRIMARY KEY (file, member));
+    CREATE TABLE sequence (file);  -- the files of the new output, in order
+"""
+
+
+class Revision:
+    def __init__(self, old: Iterable[pa.Table], *, update: bool, retry_errors: bool) -> None:
+        self._update, self._retry_errors = update, retry_errors
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.executescript(_TABLES)
+        for table in old:
+            rows = self._store(table)
+            if not update:  # then the output keeps its files, whatever the source now holds
+                self._append(row[0] for row in rows if row[1] == 0)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def select(self, files: Iterable[File], progress: Progress) -> Iterator[Wanted]:
+        """The files to score."""
+        for batch in batched(files, 1024):
+            if self._update:
+                self._append(file.name for file in batch)
+            else:
+                failing = [file for file in batch if self._failures(file)]
+                progress.kept += len(batch) - len(failing)
+                batch = failing
+            for file, stamp in zip(batch, _stamps(batch), strict=True):
+                if wanted := self._judge(file, stamp, progress):
+                    yield wanted
+
+    def merge(self, new: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
+        for table in new:
+            self._store(table)
+        merged = self._database.execute(
+            "SELECT content FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
+        )
+        for batch in batched(merged, 512):
+            yield pa.Table.from_pylist([msgspec.msgpack.decode(content) for (content,) in batch], schema)
+
+    def count_dropped(self) -> int:
+        query = "SELECT count(*) FROM rows WHERE file NOT IN (SELECT file FROM sequence)"
+        return int(self._database.execute(query).fetchone()[0])
+
+    def _judge(self, file: File, stamp: str | None, progress: Progress) -> Wanted | None:
+        query = "SELECT count(*), stamp, max(unreadable), max(failed) FROM rows WHERE file = ?"
+        rows, old_stamp, unreadable, failed = self._database.execute(query, [file.name]).fetchone()
+        if not rows or stamp != old_stamp or (self._retry_errors and unreadable):
+            self._database.execute("DELETE FROM rows WHERE file = ?", [file.name])
+            return Wanted(file)
+        again = self._failures(file) if self._retry_errors and failed else frozenset()
+        progress.kept += rows - len(again)
+        return Wanted(file, again) if again else None
+
+    def _failures(self, file: File) -> frozenset[int]:
+        failed = self._database.execute("SELECT member FROM rows WHERE file = ? AND failed", [file.name])
+        return frozenset(member for (member,) in failed)
+
+    def _store(self, table: pa.Table) -> list[tuple[str, int, str | None, bool, bool, bytes]]:
+        rows = [
+            (
+                row["shard"] or row["source"],
+                row["member"] or 0,
+                row["stamp"],
+                row["error"] is not None,
+                row["source"] == row["shard"],  # the error is the shard's own, so it may hold more images
+                msgspec.msgpack.encode(row),
+            )
+            for row in table.to_pylist()
+        ]
+        self._database.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)", rows)
+        return rows
+
+    def _append(self, names: Iterable[str]) -> None:
+        self._database.executemany("INSERT INTO sequence VALUES (?)", zip(names))
+
+
+def _stamps(files: list[File]) -> Iterator[str | None]:
+    unknown = next((file.path for file in files if not file.stat), None)
+    if unknown is None:
+        return map(_stamp, files)
+    store = store_for(S3 if unknown.startswith(S3) else "/")
+    groups = batched(files, store.files_per_read)
+    return chain.from_iterable(ahead(lambda group: list(map(_stamp, group)), groups, store.readers))
+
+
+def _stamp(file: File) -> str | None:
+    try:
+        stat = file.stat or store_for(file.path).stat(file.path)
+    except InputError:
+        return None
+    return stat and stat.stamp

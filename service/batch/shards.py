@@ -1,0 +1,128 @@
+"""Files that hold many images: tar, zip and Parquet, read in place."""
+
+import tarfile
+import zipfile
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import IO, Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cnnreg.errors import CnnregError, InputError, UsageError, listing
+from cnnreg.images import is_junk
+from cnnreg.images.limits import check_length
+from cnnreg.service.batch.storage import describe, store_for
+from cnnreg.tables import is_image_name
+
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
+_IMAGE_COLUMNS = ("image.bytes", "image", "img.bytes", "img", "jpg", "bytes", "content", "data")
+_NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
+
+# A name, and a way to get the content that works until the next member is taken.
+Member = tuple[str, Callable[[], bytes]]
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+class Shard:
+    """Its images, in stored order. Damage ends them with an `InputError`."""
+
+    def __init__(self, path: str, column: str | None = None) -> None:
+        self.passed_over = 0
+        self._path, self._column = path, column
+
+    def __iter__(self) -> Generator[Member]:
+        suffix = self._path.lower().rpartition(".")[2]
+        members = {"zip": self._zip, "parquet": self._parquet}.get(suffix, self._tar)
+        with store_for(self._path).open(self._path) as file:
+            try:
+                yield from members(file)
+            except Exception as error:
+                raise _damage("the shard", error) from None
+
+    def _wanted(self, name: str) -> bool:
+        wanted = is_image_name(name) and not is_junk(name)
+        self.passed_over += not wanted
+        return wanted
+
+    def _tar(self, file: IO[bytes]) -> Iterator[Member]:
+        archive: Any
+        with tarfile.open(fileobj=file, tarinfo=_StrictHeader, encoding="utf-8") as archive:
+            while member := archive.next():
+                archive.members.clear()  # tarfile would keep every header
+                if member.isdir() or not self._wanted(member.name):
+                    continue
+                if member.isfile():
+                    yield member.name, partial(_read, partial(archive.extractfile, member), member.size)
+                else:
+                    yield member.name, partial(_refuse, "this is a link; pack the file itself (tar -h)")
+
+    def _zip(self, file: IO[bytes]) -> Iterator[Member]:
+        with zipfile.ZipFile(file) as archive:
+            for member in archive.infolist():
+                if not member.is_dir() and self._wanted(member.filename):
+                    yield member.filename, partial(_read, partial(archive.open, member), member.file_size)
+
+    def _parquet(self, file: IO[bytes]) -> Iterator[Member]:
+        table = pq.ParquetFile(file, buffer_size=16 * 2**20, pre_buffer=False)
+        schema = table.schema_arrow.empty_table().flatten().schema
+        images = self._image_column(schema)
+        if images is None:  # such as the metadata beside WebDataset shards, or another job's scores
+            self.passed_over += 1
+            return
+        candidates = (images.removesuffix("bytes") + "path", *_NAME_COLUMNS)
+        names = [name for name in candidates if name in schema.names and name != images][:1]
+        number = 0
+        for batch in table.iter_batches(32, columns=[images, *names], use_threads=False):
+            columns = pa.Table.from_batches([batch]).flatten().to_pydict()
+            for at, content in enumerate(columns[images]):
+                name = columns[names[0]][at] if names else None
+                yield str(number + at if name is None else name), partial(bytes, content or b"")
+            number += len(batch)
+
+    def _image_column(self, schema: pa.Schema) -> str | None:
+        kinds = (pa.binary(), pa.large_binary(), pa.binary_view())
+        binary: list[str] = [field.name for field in schema if field.type in kinds]
+        if not binary or (len(binary) == 1 and not self._column):
+            return binary[0] if binary else None
+        wanted = (self._column, f"{self._column}.bytes") if self._column else _IMAGE_COLUMNS
+        for name in wanted:
+            if name in binary:
+                return name
+        raise UsageError(f"{self._path} has bytes in {listing(binary)}; name the images with --column")
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes a missing or damaged header for the archive's end, and would lose the rest silently."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(error) from None
+
+
+def _read(open_member: Callable[[], IO[bytes]], size: int) -> bytes:
+    check_length(size)
+    try:
+        with open_member() as member:
+            return member.read(size)
+    except Exception as error:
+        raise _damage("the member", error) from None
+
+
+def _refuse(reason: str) -> bytes:
+    raise InputError(reason)
+
+
+def _damage(what: str, error: Exception) -> Exception:
+    """Faults of the storage arrive as `CnnregError`s, so whatever else a parser raises is the file's."""
+    if isinstance(error, CnnregError | MemoryError):
+        return error
+    return InputError(f"{what} is damaged, cut short or encrypted: {describe(error)}")

@@ -1,0 +1,107 @@
+"""On a real cluster of two nodes, both on loopback."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed, wait_until
+from tests.support import cnnreg
+
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Ray's own test cluster, kept from reaching any other host."""
+    with tempfile.TemporaryDirectory(prefix="ray") as home, pytest.MonkeyPatch.context() as patch:
+        # Even with usage statistics off, the head asks the clouds' metadata services where it is unless
+        # this file exists, and posts that they are off unless the address for that is no URL.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: be 127.0.0.1, and seek no route out
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        for variable, value in environment.items():
+            patch.setenv(variable, value)
+        from ray._private import ray_constants
+        from ray.cluster_utils import Cluster
+
+        assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before its settings were made"
+        cluster = Cluster(enable_token_auth=False)
+        try:
+            cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture
+def second_node(cluster):
+    node = cluster.add_node(node_ip_address="127.0.0.1")
+    yield node
+    if node in cluster.worker_nodes:
+        cluster.remove_node(node, allow_graceful=False)
+
+
+def shards(count):
+    for shard in range(count):
+        members = [(f"{number}.png", image((shard + number) % 101)) for number in range(150)]
+        put(f"photos/{shard:03}.tar", tar([*members, ("bad.png", b"bad")]))
+    put("photos/loose.png", image(0))
+
+
+def is_scoring(node):
+    (raylet,) = node.all_processes["raylet"]
+    for worker in psutil.Process(raylet.process.pid).children(recursive=True):
+        try:
+            if any(file.path.endswith((".tar", ".partial")) for file in worker.open_files()):
+                return True
+        except psutil.Error:
+            continue
+    return False
+
+
+def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
+    shards(60)
+    expected = undisturbed()
+    with start("tiny", "photos", "-o", "out.parquet", "--ray", cluster.address) as driver:
+        try:
+            wait_until(lambda: parts() or driver.poll() is not None, 300)
+            shutil.rmtree(tmp_path / "registry")  # no worker needs it
+            wait_until(lambda: is_scoring(second_node) or driver.poll() is not None, 300)
+            assert driver.poll() is None, driver.stderr.read()
+            cluster.remove_node(second_node, allow_graceful=False)
+            said = driver.communicate(timeout=300)[1]
+        finally:
+            driver.kill()
+    assert (driver.returncode, "Traceback" in said) == (3, False), said
+    assert_same(rows(), expected)
+
+
+def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):
+    shards(30)
+    with start(
+        "tiny", "photos", "-o", "out.parquet", "--ray", cluster.address, stdout=subprocess.PIPE
+    ) as driver:
+        try:
+            wait_until(lambda: len(parts()) > 3 or driver.poll() is not None, 300)
+        finally:
+            driver.kill()
+    summary = json.loads(cnnreg("score", "tiny", "photos", "-o", "out.parquet", "--json", expect=3).stdout)
+    assert 0 < summary["scored"] < summary["images"]
+    assert_same(rows(), undisturbed())
+
+
+def test_an_error_of_a_worker_reaches_the_user_as_one_line(cluster, photos):
+    arguments = ["tiny+tiny", "photos", "-o", "out.parquet", "--features", "--ray", cluster.address]
+    said = cnnreg("score", *arguments, expect=2).stderr
+    assert said.splitlines()[-1] == "Error: an ensemble has no features of its own; name one model"

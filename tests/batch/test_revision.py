@@ -1,0 +1,102 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from cnnreg.errors import ConflictError
+from cnnreg.service.batch import outputs
+from tests.batch.support import (
+    assert_same,
+    fill,
+    image,
+    interrupt,
+    put,
+    rows,
+    score,
+    sources,
+    tar,
+    undisturbed,
+)
+from tests.support import register_tiny
+
+pytestmark = pytest.mark.usefixtures("registry")
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out.jsonl", "out/"])
+def test_update_scores_only_what_changed_and_equals_a_fresh_run(registry, photos, output):
+    put("photos/same.tar", tar([("a.png", image(1)), ("a.png", image(2))]))
+    put("photos/shrinks.tar", tar([("a.png", image(1)), ("b.png", image(2))]))
+    score(output=output)
+    put(photos[7], image(200))
+    put("photos/000/000030b.png", image(201))
+    put("photos/shrinks.tar", tar([("c.png", image(3))]))
+    Path(photos[50]).unlink()
+    register_tiny(registry, seed=1)
+
+    summary = score(output=output, update=True)
+
+    assert (summary.scored, summary.dropped, summary.model) == (3, 1, "tiny:1")
+    assert_same(rows(output), undisturbed(suffix=Path(output).suffix or ".parquet", reference="tiny:1"))
+
+
+def test_update_follows_a_list_into_a_new_order(photos):
+    Path("list.txt").write_text("\n".join(photos[:50]))
+    score("list.txt")
+    random.Random(0).shuffle(listed := photos + photos[:2])
+    Path("list.txt").write_text("\n".join(listed))
+    put(photos[9], image(200))
+    assert score("list.txt", update=True).scored == 11
+    assert_same(rows(), undisturbed("list.txt"))
+
+
+def test_an_updated_folder_may_have_many_parts(registry, monkeypatch):
+    monkeypatch.setattr(outputs, "_GROUP_ROWS", 1)
+    monkeypatch.setattr(outputs, "_GROUPS_PER_FILE", 2)
+    monkeypatch.setattr("cnnreg.service.batch.units.TYPICAL_FILES", 500)
+    fill("photos", 1)
+    score(output="out")
+    photos = fill("photos", 1100)
+    score(output="out", update=True)
+    assert len(list(Path("out").glob("part-*"))) == 2
+    assert sources("out") == photos
+
+
+def test_retry_scores_only_the_failures_and_keeps_every_other_row(photos):
+    put(photos[5], bytes(len(image(5))))
+    put(photos[6], b"still bad")
+    put("photos/s.tar", tar([("a.png", image(1)), ("b.png", b"bad"), ("c.png", image(2))]))
+    put("photos/t.tar", b"cut short")
+    score()
+    before, times = sources(), Path(photos[5]).stat()
+    put(photos[5], image(5))
+    os.utime(photos[5], ns=(times.st_atime_ns, times.st_mtime_ns))
+    put("photos/t.tar", tar([("a.png", image(1)), ("b.png", image(2))]))
+    expected = undisturbed()
+    Path(photos[0]).unlink()
+    put("photos/new.png", image(9))
+
+    summary = score(retry_errors=True)
+
+    assert (summary.scored, summary.errors, summary.dropped) == (5, 2, 0)
+    assert sources()[:-2] == before[:-1]
+    assert_same(rows(), expected)
+
+
+def test_an_interrupted_update_leaves_the_old_output_and_carries_on(photos):
+    score()
+    old = Path("out.parquet").read_bytes()
+    fill("photos/more", 60)
+    interrupt(update=True)
+    assert Path("out.parquet").read_bytes() == old
+    assert score(update=True).scored <= 40
+    assert_same(rows(), undisturbed())
+
+
+def test_update_refuses_other_settings_and_an_edited_output(photos):
+    score()
+    with pytest.raises(ConflictError, match="has --top 5, not 2"):
+        score(update=True, top=2)
+    put("out.parquet", b"edited")
+    with pytest.raises(ConflictError, match="not as cnnreg wrote it"):
+        score(update=True)
