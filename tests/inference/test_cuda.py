@@ -86,6 +86,7 @@ def test_the_kernel_compiles_for_a_gpu(kernel, monkeypatch):
         kernel.cut_views, ['extern "C"', "__global__"], "cuda", kinds, _cuda_types.void
     )
     options = core.assemble_cupy_compiler_options(source.options)
+    options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
     monkeypatch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_90", "cubin"))
     binary, _ = compiler.compile_using_nvrtc(source.code, options)
     assert b"cut_views" in binary

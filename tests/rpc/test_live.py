@@ -1,0 +1,158 @@
+"""A running server follows its registry."""
+
+import threading
+import weakref
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cnnreg import Classifier, Client, Registry
+from cnnreg.errors import NotFoundError, UsageError
+from cnnreg.registry import aliases, upkeep
+from cnnreg.service.inference.cpu import CpuBackend
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.rpc.pool import ModelPool
+from cnnreg.service.rpc.worker import Classifying
+from tests.serving import Server, eventually
+from tests.support import encode, picture, register_tiny
+
+PHOTOS = [encode(picture(seed=seed)) for seed in range(200)]
+
+
+@pytest.fixture
+def registry(tmp_path):
+    registry = Registry(tmp_path)
+    for seed in (1, 2, 3):
+        register_tiny(registry, seed=seed)
+    aliases.move(registry, "tiny@prod", 1)
+    return registry
+
+
+@pytest.fixture
+def server(registry):
+    with Server(registry, "--metrics", "127.0.0.1:0") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, patience=0) as client:
+        yield client
+
+
+def answering(client, model="tiny@prod", **options):
+    return client.classify(model, PHOTOS[0], **options)[0].model
+
+
+def test_fifty_moves_under_load_fail_no_call_and_mislabel_no_answer(registry, client):
+    truth = {}
+    for version in ("tiny:1", "tiny:2", "tiny:3"):
+        with Classifier(version, registry=registry, device="cpu") as classifier:
+            truth[version] = [record.top[0].probability for record in classifier.classify(PHOTOS[:4])]
+    done = threading.Event()
+
+    def load():
+        seen = Counter()
+        while not done.is_set():
+            records = client.classify("tiny@prod", PHOTOS[:4])
+            for place, record in enumerate(records):
+                assert record.top[0].probability == pytest.approx(truth[record.model][place], abs=1e-5)
+                seen[record.model] += 1
+        return seen
+
+    with ThreadPoolExecutor(4) as threads:
+        callers = [threads.submit(load) for _ in range(4)]
+        try:
+            for move in range(1, 51):
+                aliases.move(registry, "tiny@prod", 1 + move % 3)
+                eventually(lambda move=move: answering(client) == f"tiny:{1 + move % 3}")
+        finally:
+            done.set()
+    assert sum((caller.result() for caller in callers), Counter()).keys() == truth.keys()
+
+
+def test_a_canary_takes_its_share_and_sticks_to_images(registry, server, client):
+    aliases.move(registry, "tiny@prod", 2, share=10)
+    first, again = (
+        [record.model for record in client.classify("tiny", each)] for each in (PHOTOS, PHOTOS[::-1])
+    )
+    assert first == again[::-1]
+    assert 8 <= first.count("tiny:2") <= 35
+    assert server.metric("cnnreg_images_total", model="tiny:2") == 2 * first.count("tiny:2")
+
+
+def test_a_version_that_fails_to_load_leaves_the_old_one_serving(registry, server, client):
+    assert answering(client) == "tiny:1"
+    registry.file(registry.resolve("tiny:2"), "classifier.onnx").unlink()
+    aliases.move(registry, "tiny@prod", 2)
+    (line, *_) = eventually(lambda: server.events("can't load; the old version stays"))
+    assert (line["model"], "missing or altered" in line["error"]) == ("tiny:2", True)
+    assert server.metric("cnnreg_load_failures_total", model="tiny:2", reason="IntegrityError") >= 1
+    assert answering(client) == answering(client, tta="dense") == "tiny:1"
+
+
+def test_a_protocol_that_the_new_version_lacks_does_not_block_the_swap(registry, client):
+    assert answering(client) == answering(client, tta="dense") == "tiny:1"
+    aliases.move(registry, "tiny@prod", register_tiny(registry, seed=4, convolutional=False).number)
+    eventually(lambda: answering(client) == "tiny:4")
+    with pytest.raises(UsageError, match="fully-convolutional"):
+        answering(client, tta="dense")
+
+
+def test_new_names_appear_and_deleted_versions_go(registry, client):
+    register_tiny(registry, "later")
+    assert answering(client, "later") == "later:1"
+    register_tiny(registry, "later", seed=1)
+    eventually(lambda: answering(client, "later") == "later:2")
+    assert answering(client, "later:2") == "later:2"
+    upkeep.delete(registry, "later:2")
+
+    def gone():
+        try:
+            answering(client, "later:2")
+        except NotFoundError:
+            return answering(client, "later") == "later:1"
+
+    assert eventually(gone)
+
+
+def test_only_the_named_models_are_exposed(registry):
+    register_tiny(registry, "whole")
+    register_tiny(registry, "hidden")
+    with Server(registry, "tiny@prod", "whole") as server, Client(server.address) as client:
+        assert [each.model for each in client.models()] == ["tiny:1", "whole:1"]
+        assert {answering(client, model) for model in ("tiny", "tiny@prod", "tiny:1")} == {"tiny:1"}
+        assert answering(client, "whole:1") == "whole:1"
+        for model in ("tiny:2", "hidden", "hidden:1"):
+            with pytest.raises(NotFoundError, match=r"this server has tiny@prod, whole$"):
+                client.describe(model)
+        with pytest.raises(NotFoundError):
+            answering(client, "whole+hidden")
+
+
+def test_the_least_recently_used_version_unloads(registry):
+    size, use = registry.resolve("tiny:1").manifest.files["classifier.onnx"].size, Classifying()
+    with Engine(CpuBackend(1)) as engine:
+        pool = ModelPool(registry, engine, budget=2 * size)
+        graphs = [
+            weakref.ref(pool.get(f"tiny:{n}", use).pick(b"").networks["classifier.onnx"])
+            for n in (1, 2, 1, 3)
+        ]
+        eventually(lambda: graphs[1]() is None)
+        assert [pool.cached(f"tiny:{n}", use) is not None for n in (1, 2, 3)] == [True, False, True]
+
+
+@pytest.mark.integration
+def test_it_keeps_serving_while_the_database_is_down(postgres_server, s3_server):
+    location = postgres_server.new_database()
+    registry = Registry(location, blobs=s3_server.new_bucket())
+    register_tiny(registry)
+    with Server(location, "tiny") as server, Client(server.address, patience=0) as client:
+        with postgres_server.stopped():
+            eventually(lambda: server.events("can't follow the registry; still serving"))
+            assert answering(client, "tiny") == answering(client, "tiny", tta="dense") == "tiny:1"
+            assert answering(client, "tiny:1") == "tiny:1"
+        register_tiny(registry, seed=1)
+        eventually(lambda: answering(client, "tiny") == "tiny:2")
+        assert postgres_server.password not in server.log
