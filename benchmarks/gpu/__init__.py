@@ -1,0 +1,1 @@
+"""cnnreg against torch scripts on a GPU."""

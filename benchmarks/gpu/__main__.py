@@ -1,0 +1,111 @@
+"""`python -m benchmarks.gpu`: `score` against torch scripts, and the server against `score`."""
+
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+
+from benchmarks import common
+from benchmarks.load import closed_loop, grpc_caller
+from benchmarks.width import score_rate
+from cnnreg import Registry
+from cnnreg.registry.manifest import CLASSIFIER
+from cnnreg.service.inference.backend import Order
+from cnnreg.service.inference.devices import open_backend
+from cnnreg.service.inference.views import Size, View
+from tests.serving import Server
+from tests.support import cnnreg
+
+CROP = Size(224, 224)
+
+
+def network_alone(registry, model, device, seconds):
+    """Views a second in full batches, from pixels that are on the device already."""
+    backend, models = open_backend(device), Registry(registry)
+    network = backend.open(models.file(models.resolve(model), CLASSIFIER), fixed_size=True, integer=False)
+    lane, pixels = network.lanes([CROP])[CROP], np.zeros((*CROP, 3), np.uint8)
+    (source,) = backend.decoder_for(pixels).decode([Order(pixels, [CROP])])
+    views, start, count = [(source, View.whole(CROP))] * lane.batch_size(10**6), time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        count += len(lane.run(views, ["logits"])[0])
+    return count / elapsed
+
+
+def _client_process(address, model, tta, files, callers, seconds):
+    return closed_loop(partial(grpc_caller, address, model, tta), files, callers, seconds).rate
+
+
+def many_callers(address, model, tta, files, processes, seconds):
+    """From several processes, as one Python client can't keep a GPU busy."""
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        runs = [
+            pool.submit(_client_process, address, model, tta, files, 64, seconds) for _ in range(processes)
+        ]
+        return sum(run.result() for run in runs)
+
+
+def compare(title, ours, theirs, least=None):
+    ratio = ours / theirs
+    common.print_row(title, ours, theirs, ratio, least or "", common.verdict(ratio >= least) if least else "")
+
+
+@click.command()
+@common.registry_option
+@common.images_option
+@click.option("--device", default="cuda:0", help="`cpu` only shows that the benchmark works.")
+@click.option("--untrained", is_flag=True, help="For a host with no network. Leaves `adaptive` out.")
+@click.option("--seconds", default=8.0, help="Of each timing.")
+@click.option("--clients", default=5, help="Processes of 64 callers each.")
+def main(registry, images, device, untrained, seconds, clients):
+    from benchmarks.gpu.scripts import Scripts  # here, so that client processes don't import torch
+
+    weights = ["--untrained"] * untrained
+    small, model = (
+        cnnreg("export", n, *weights, "--registry", registry).stdout.strip() for n in ("resnet18", "resnet50")
+    )
+    files, scripts = common.photos(images), Scripts("resnet50", device, seconds)
+    scored = {}
+
+    def score(tta, expected_rate, model=model, files=files):
+        with tempfile.TemporaryDirectory() as folder:
+            count = max(1, int(2 * seconds * expected_rate))
+            return score_rate(registry, model, tta, files, count, device, Path(folder))
+
+    common.print_header("Images/s", "Ours", "Theirs", "Ratio", "Target", "")
+    for tta, against_stock, against_expert in (("center", 5, 1.4), ("ten-crop", 4, None)):
+        stock, expert = scripts.stock(files, tta), scripts.expert(files, tta)
+        scored[tta] = score(tta, expert)
+        compare(f"`score`, `{tta}`: the stock script", scored[tta], stock, against_stock)
+        compare(f"`score`, `{tta}`: the expert script", scored[tta], expert, against_expert)
+    alone = network_alone(registry, model, device, seconds)
+    compare("`score`, `ten-crop`: our network alone ÷ 10", scored["ten-crop"], alone / 10, 0.9)
+    if not untrained:
+        scored["adaptive"] = score("adaptive", 3 * expert)
+        compare("`score`, `adaptive`: the expert script's ten-crop", scored["adaptive"], expert, 2.3)
+    one_at_a_time = scripts.multi_scale(files)
+    compare("`multi-scale`: one image at a time", score("multi-scale", 2 * one_at_a_time), one_at_a_time, 2)
+    camera = [common.as_camera_file(file) for file in files[:8]]
+    stock = Scripts("resnet18", device, seconds).stock(camera, "center")
+    compare("12 megapixels, ResNet-18: the stock script", score("center", 3 * stock, small, camera), stock, 3)
+
+    start = time.perf_counter()
+    with Server(registry, model, device=device) as server:
+        ready = time.perf_counter() - start
+        for tta in sorted(scored.keys() - {"ten-crop"}):
+            served = many_callers(server.address, model, tta, files, clients, seconds)
+            compare(f"gRPC, `{tta}`: our `score`", served, scored[tta], 0.7)
+        alone = closed_loop(partial(grpc_caller, server.address, model, "center"), files, 1, seconds)
+    median, tail = alone.milliseconds(50), alone.milliseconds(99)
+    print(
+        f"\nOne caller: p50 {median:.1f} ms, p99 {tail:.1f} ms: {common.verdict(median <= 4 and tail <= 8)}"
+    )
+    print(f"Ready in {ready:.0f} s: {common.verdict(ready <= 30)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The load generator: callers that each send one image, wait for the answer, and send the next."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from cnnreg.protos.classifier_pb2 import ClassifyRequest
+from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
+
+
+class Load(NamedTuple):
+    rate: float  # calls a second
+    latencies: list[float]
+    answers: dict  # by the image's position
+
+    def milliseconds(self, percentile):
+        return float(np.percentile(self.latencies, percentile) * 1000)
+
+
+def closed_loop(connect, images, callers, seconds):
+    """`connect()` is a context manager that gives `call(image)`. A failed call fails the run.
+
+    Each caller is timed over whole calls, from the end of its first, and keeps calling until all are done.
+    So the load is steady throughout, and slow calls aren't cut off at the ends.
+    """
+    turns, latencies, answers = itertools.count(), [], {}
+    finished = [threading.Event() for _ in range(callers)]
+
+    def caller(done):
+        with connect() as call:
+
+            def one_call():
+                place = next(turns) % len(images)
+                answers[place] = call(images[place])
+                return time.perf_counter()
+
+            try:
+                ends = [one_call()]
+                while ends[-1] - ends[0] < seconds:
+                    ends.append(one_call())
+            finally:
+                done.set()
+            while not all(each.is_set() for each in finished):
+                one_call()
+        latencies.extend(np.diff(ends))
+        return (len(ends) - 1) / (ends[-1] - ends[0])
+
+    with ThreadPoolExecutor(callers) as threads:
+        return Load(sum(threads.map(caller, finished)), latencies, answers)
+
+
+@contextmanager
+def stub_for(address):
+    """On a connection of its own, and with none of our client's retries."""
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        yield ClassifierStub(channel)
+
+
+@contextmanager
+def grpc_caller(address, model, tta):
+    def call(image):
+        (result,) = stub.Classify(ClassifyRequest(model=model, tta=tta, images=[image])).results
+        assert not result.error, result.error
+        return result.top[0].index
+
+    with stub_for(address) as stub:
+        yield call

@@ -1,0 +1,1 @@
+"""cnnreg against Triton, Mosec and LitServe on a CPU."""
