@@ -73,6 +73,19 @@ def test_the_exported_model_is_served_by_both_protocols(stack):
     assert row[best.index] == pytest.approx(best.probability)
     command = [program("grpcurl"), "-cacert", certificate, "-H", "authorization: " + headers["authorization"]]
     assert "cnnreg.v1.Classifier" in subprocess.check_output([*command, address, "list"], text=True)
+    command = [
+        program("perf_analyzer"),
+        "-i",
+        "grpc",
+        "-u",
+        address,
+        "-m",
+        "lenet5:1",
+        "--request-count",
+        "2",
+    ]
+    tls = ["--ssl-grpc-use-ssl", "--ssl-grpc-root-certifications-file", certificate]
+    subprocess.run([*command, *tls, "-H", "authorization:" + headers["authorization"]], check=True)
 
 
 def test_nothing_answers_without_credentials(stack):

@@ -136,8 +136,8 @@ def test_scores_that_are_not_finite_are_an_error_unless_the_input_is_wild(client
 
 
 def test_a_canary_without_these_tensors_fails_only_its_share(client, triton_registry):
-    register_tiny(triton_registry, "mixing", labels=OWN_LABELS)
     aliases.move(triton_registry, "mixing@prod", 1)
+    register_tiny(triton_registry, "mixing", labels=OWN_LABELS)
     aliases.move(triton_registry, "mixing@trial", 1)
     aliases.move(triton_registry, "mixing@trial", 2, share=50)
 

@@ -31,6 +31,8 @@ from cnnreg.service.rpc.open_inference.signatures import (
     common_signature,
     own_signature,
 )
+from cnnreg.service.rpc.open_inference.tensors import Array
+from cnnreg.service.rpc.pool import Served
 from cnnreg.service.rpc.worker import Classifying, Worker
 
 _AS_CROPPED = Classifying("center")
@@ -75,19 +77,22 @@ async def infer(worker: Worker, question: Question) -> Answer:
     version = ensemble[0].route.stable
     if len(names) == 1 and (own := own_signature(version.manifest)) and own.inputs[0].name == PIXELS:
         return await _run_unchanged(worker, names[0], question)
-
     if (question.input, tensor.dtype.name, tensor.shape[3:]) != (PIXELS, "uint8", (3,)):
         raise _unknown_input(question, version)
     check_outputs(question, (PROBABILITIES, ERROR))
-    check_image_count(len(tensor))
-    routed = [[member.pick(crop.tobytes()) for member in ensemble] for crop in tensor]
+    return await _answer(question, await _score_crops(worker, ensemble, tensor, question.seconds_left))
+
+
+async def _score_crops(
+    worker: Worker, ensemble: Sequence[Served[Model]], crops: Array, seconds_left: float | None
+) -> list[tuple[list[Model], Outcome]]:
+    check_image_count(len(crops))
+    routed = [[member.pick(crop.tobytes()) for member in ensemble] for crop in crops]
     jobs = [
         (name_of(models), partial(crop_classification, crop, models))
-        for crop, models in zip(tensor, routed, strict=True)
+        for crop, models in zip(crops, routed, strict=True)
     ]
-    return await _answer(
-        question, list(zip(routed, await worker.run(jobs, question.seconds_left), strict=True))
-    )
+    return list(zip(routed, await worker.run(jobs, seconds_left), strict=True))
 
 
 async def _answer(question: Question, scored: Sequence[tuple[list[Model], Outcome]]) -> Answer:
