@@ -36,8 +36,8 @@ def fit_output(
 
     weight, bias = top[0].parameters()
     with torch.no_grad():  # fold the standardisation into the layer
-        weight *= scale
-        bias -= weight.flatten(1) @ mean.flatten()
+        weight.mul_(scale)
+        bias.sub_(weight.flatten(1) @ mean.flatten())
     return trainer
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 from tqdm import tqdm
 
 from cnnreg.converters.networks import Network
@@ -24,6 +25,7 @@ from cnnreg.converters.training.world import World
 from cnnreg.errors import CnnregError, UsageError
 
 _STEPS_BETWEEN_LOOKS = 10  # reading the loss makes the CPU wait for the GPU
+_CHUNKS_FOR_STATISTICS = 10
 
 
 class Epoch(msgspec.Struct, frozen=True):
@@ -82,8 +84,11 @@ class Trainer:
             self.checkpoints.keep_epoch(0, self.model.state_dict())
         for number in range(len(self.curves) + 1, self.recipe.epochs + 1):
             started, rate = time.monotonic(), self.recipe.rate_at((number - 1) / self.recipe.epochs)
-            figures = *self._train(training, number), *self.measure(validation)
-            self.curves.append(Epoch(number, rate, *figures, round(time.monotonic() - started, 2)))
+            figures = self._train(training, number)
+            self._refresh_batch_statistics(training, number)
+            self.curves.append(
+                Epoch(number, rate, *figures, *self.measure(validation), time.monotonic() - started)
+            )
             if self.recipe.keep == "best" and self.kept.epoch == number:
                 self._best_weights = {k: v.to("cpu", copy=True) for k, v in self.model.state_dict().items()}
             if self.checkpoints:
@@ -127,6 +132,13 @@ class Trainer:
                 if step % _STEPS_BETWEEN_LOOKS == 0:
                     bar.set_postfix_str(f"loss {self._means(totals)[0]:.3f}", refresh=False)
         return self._means(totals)
+
+    @torch.no_grad()
+    def _refresh_batch_statistics(self, feed: Feed, epoch: int) -> None:
+        """Running averages trail the weights; after a short epoch, far enough to ruin the answers."""
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(feed))
+        chunks = chunked(order, min(self.recipe.chunk, self.recipe.batch_size))[:_CHUNKS_FOR_STATISTICS]
+        update_bn(feed.inputs(chunks, epoch), self.model)
 
     def _accumulate_gradient(
         self, feed: Feed, chunks: list[Positions], inputs: Iterator[Tensor], weight: float

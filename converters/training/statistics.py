@@ -36,7 +36,9 @@ def _whitening(examples: Examples) -> Whiten:
         count, total, products = count + len(rows), total + rows.sum(0), products + rows.T @ rows
     centre = total.double() / count
     variances, axes = torch.linalg.eigh(products.double() / count - centre.outer(centre))
-    matrix = axes * (variances.clamp(min=0) + _ZCA_FLOOR).rsqrt() @ axes.T
+    # A few images span few directions, and whitening by them alone would blow up all the others.
+    trust = count / (count + len(centre))
+    matrix = axes * (trust * variances + max(1 - trust, _ZCA_FLOOR)).rsqrt() @ axes.T
     return Whiten(centre, matrix, len(examples.preprocessing.mean))
 
 

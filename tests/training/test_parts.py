@@ -118,7 +118,7 @@ def test_fitted_preprocessing():
 
     whitened = fit_preprocessing(examples, PLAIN.overridden({"input": "whitened"}))(images).flatten(1)
     covariance = np.cov(normalize_contrast(images).T, bias=True)
-    expected = covariance @ np.linalg.inv(covariance + 0.1 * np.eye(108))
+    expected = covariance @ np.linalg.inv((400 * covariance + 108 * np.eye(108)) / 508)
     np.testing.assert_allclose(np.cov(whitened.T, bias=True), expected, atol=1e-3)
 
 
