@@ -3,14 +3,15 @@
 import functools
 import importlib
 import io
+import math
 import re
 import warnings
 from collections.abc import Callable
 
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 
 from cnnreg.errors import InputError
-from cnnreg.images.limits import MAX_PIXELS, TOO_MANY_PIXELS
+from cnnreg.images.limits import MAX_BYTES, MAX_PIXELS, TOO_MANY_PIXELS
 
 # By format: how its files begin, and their Pillow reader. Each is imported when its first file comes.
 _FORMATS = {
@@ -25,10 +26,23 @@ _FORMATS = {
 }
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
 _PNG_END = b"\0\0\0\0IEND"
+_MOST_HEADER_READS = 200_000
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
 
 # Damaged metadata beside sound pixels is common, and nothing that a user can act on.
 warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
+
+
+class _RationedFile(io.BytesIO):
+    """Pillow steps over junk in a header byte by byte, which could hold the interpreter for many seconds."""
+
+    reads_left: float = _MOST_HEADER_READS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise OSError("its header doesn't end")
+        return super().read(size)
 
 
 def identify(data: bytes) -> str:
@@ -42,7 +56,12 @@ def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
     """Parse the header. Unlike `Image.open`, this tries no other decoder and keeps the cause of a failure."""
     if format == "PNG" and data.rfind(_PNG_END) < 0:
         raise truncated(format)
-    return _reader(format)(io.BytesIO(data))
+    if len(data) <= _MOST_HEADER_READS:
+        return _reader(format)(io.BytesIO(data))
+    file = _RationedFile(data)
+    image = _reader(format)(file)
+    file.reads_left = math.inf
+    return image
 
 
 @functools.cache
@@ -51,6 +70,8 @@ def _reader(format: str) -> Callable[[io.BytesIO], ImageFile.ImageFile]:
         # These readers apply Pillow's global limit, which refuses at twice its value.
         Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
         warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    if format == "PNG":
+        PngImagePlugin.MAX_TEXT_CHUNK = MAX_BYTES // 4  # editors' metadata often passes the default, 1 MiB
     module, _, name = _FORMATS[format][1].rpartition(".")
     reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), name)
     return reader
@@ -86,4 +107,6 @@ def _declared_length(format: str, data: bytes) -> int:
     if format in ("AVIF", "HEIC"):
         box = data.find(b"mdat") - 4
         return box + int.from_bytes(data[box : box + 4]) if box >= 0 else len(data) + 1
+    if format == "GIF" and not data.endswith(b";"):  # its closing byte
+        return len(data) + 1
     return 0

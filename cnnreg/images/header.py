@@ -1,7 +1,9 @@
 """What a file says about its picture, before any pixel is decoded."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from PIL import ExifTags, Image, ImageFile
 
@@ -56,6 +58,8 @@ def probe(data: bytes) -> Header:
         limits.check_size(*file.size)
         if isinstance(file, Jpeg):
             file.check_scans()
+        elif getattr(file, "use_load_libtiff", False) and _end_of_strips(file) > len(data):
+            raise formats.truncated(format)
     except Exception as error:
         raise formats.explain(format, data, error) from None
     orientation = _orientation(format, file, data)
@@ -65,6 +69,12 @@ def probe(data: bytes) -> Header:
         plain = file.is_plain() and to_srgb(file.info.get("icc_profile"), file.mode) is None
         reducible, single_scan = file.reducible, file.single_scan
     return Header(data, format, width, height, orientation, plain, reducible, single_scan, [file])
+
+
+def _end_of_strips(tiff: Any) -> int:
+    starts = tiff.tag_v2.get(ExifTags.Base.StripOffsets, ())
+    lengths = tiff.tag_v2.get(ExifTags.Base.StripByteCounts, ())
+    return max(map(operator.add, starts, lengths), default=0)
 
 
 def _orientation(format: str, file: Image.Image, data: bytes) -> int:

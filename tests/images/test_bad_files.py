@@ -1,6 +1,7 @@
 """A bad file gets its own clear error, and never yields part of a picture."""
 
 import functools
+import io
 import struct
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -72,6 +74,14 @@ def test_a_truncated_file_is_called_so(kind, share):
     data = sample(kind)
     with pytest.raises(InputError, match="is truncated"):
         read_image(data[: int(len(data) * share)])
+
+
+def test_so_is_a_tiff_whose_directory_comes_first_and_a_gif_cut_in_its_palette():
+    file = io.BytesIO()
+    tifffile.imwrite(file, np.asarray(picture()), compression="zlib")
+    for data in (file.getvalue()[:-100], sample("gif")[:100]):
+        with pytest.raises(InputError, match="is truncated"):
+            read_image(data)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "progressive", "png"])
@@ -173,6 +183,12 @@ def test_a_huge_jpeg_of_endless_scans_is_refused():
     assert probe(data).width == 16_000
     with pytest.raises(InputError, match="over 100 scans"):
         probe(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 100 + data[-2:])
+
+
+@pytest.mark.parametrize(("kind", "start"), [("jpeg", 20), ("gif", 13)])
+def test_an_endless_header_is_not_read_to_its_end(kind, start):
+    with pytest.raises(InputError, match="its header doesn't end"):
+        probe(sample(kind)[:start].ljust(MAX_BYTES - 1, b"\1") + b";")
 
 
 def test_an_image_at_the_limit_is_read_without_a_warning():

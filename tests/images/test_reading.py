@@ -76,6 +76,12 @@ def test_png_orientation_counts_after_the_pixels_too():
     assert np.array_equal(read_image(data).pixels(), UPRIGHT[6](np.asarray(picture())))
 
 
+def test_megabytes_of_metadata_do_not_spoil_a_png():
+    data = encode(picture())
+    data = data[:33] + png_chunk(b"zTXt", b"History\0\0" + zlib.compress(b"edit " * 10**6)) + data[33:]
+    assert np.array_equal(read_image(data).pixels(), picture())
+
+
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("tags", [exif(0), exif(9), exif(6)[:20], b"Exif\0\0nonsense"])
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
