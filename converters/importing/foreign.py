@@ -2,17 +2,18 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import onnx
 
-from cnnreg.converters.importing import trial, wrapping
+from cnnreg.converters.importing import wrapping
 from cnnreg.converters.importing.conventions import Conventions, Feed, settle
 from cnnreg.converters.importing.loading import load_graph, modernize
 from cnnreg.converters.importing.signature import FREE, image_input, tensors
+from cnnreg.converters.importing.trial import Trial, try_out
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets
 from cnnreg.converters.runtime import Graph, GraphError
 from cnnreg.errors import InputError
@@ -37,50 +38,34 @@ def import_graph(
     check_name(name)
     original = load_graph(path)
     feed = settle(image_input(original.graph), conventions, labelled=labels is not None)
+    outputs = tensors(original.graph.output)
     modern = modernize(original)
     original_bytes, graph = _loadable(original, modern)
-    pictures = trial.trial_pictures(feed.preprocessing.crop)
-    outputs = trial.run_original(graph, feed, pictures)
-    del graph
-    output = trial.choose_output(outputs, conventions.output, len(labels) if labels else None)
-    scores = outputs[output]
-    probabilities = trial.are_probabilities(scores, conventions.scores)
-    labels = tuple(labels or map(str, range(scores.shape[1])))
+    trial = try_out(graph, feed, conventions, len(labels) if labels else None)
+    del original, graph
+    labels = tuple(labels or map(str, range(trial.scores.shape[1])))
+    registry.check_labels(name, labels)
 
-    integer = any(node.op_type in _INTEGER_OPERATORS for node in modern.graph.node)
-    halves = any(weights.data_type == onnx.TensorProto.FLOAT16 for weights in modern.graph.initializer)
+    wrapped, batched = _rewrite(modern, feed, trial)
     details = {
         "inputs": [feed.tensor],
-        "outputs": tensors(original.graph.output),
+        "outputs": outputs,
         "layout": feed.layout,
         "channels": feed.channels,
-        "output": output,
-        "scores": "probabilities" if probabilities else "logits",
-        "integer": integer,
+        "output": trial.output,
+        "scores": "probabilities" if trial.probabilities else "logits",
+        "integer": _is_integer(modern),
+        "batched": batched,
     }
     digest = hashlib.sha256(original_bytes).hexdigest()
     recipe = msgspec.json.encode([REVISION, digest, feed.preprocessing, labels, details, licence])
-    fingerprint = hashlib.sha256(recipe).hexdigest()
-    if existing := registry.find(name, fingerprint):
-        return existing
-    registry.check_labels(name, labels)
-
-    def rewrite(batching: wrapping.Batching) -> bytes | None:
-        model = wrapping.wrap(modern, feed, output, len(labels), probabilities, batching)
-        wrapped: bytes = model.SerializeToString()
-        tolerance = 2e-2 if integer or halves else 1e-3
-        return (
-            wrapped if trial.reproduces(Graph(wrapped), pictures, scores, probabilities, tolerance) else None
-        )
-
-    wrapped, details["batched"] = _for_any_batch(rewrite, feed)
     manifest = Manifest(
         network="onnx",
         preprocessing=feed.preprocessing,
         labels=labels,
         synsets=imagenet_synsets() if labels == imagenet_labels() else (),
         origin=Origin(kind="imported", source=path.name, sha256=digest, licence=licence),
-        fingerprint=fingerprint,
+        fingerprint=hashlib.sha256(recipe).hexdigest(),
         details={"import": msgspec.json.decode(msgspec.json.encode(details))},
     )
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,14 +82,25 @@ def _loadable(original: onnx.ModelProto, modern: onnx.ModelProto) -> tuple[bytes
     return (encoded := modern.SerializeToString()), Graph(encoded)
 
 
-def _for_any_batch(rewrite: Callable[[wrapping.Batching], bytes | None], feed: Feed) -> tuple[bytes, bool]:
-    """The least change that works, and whether it runs a batch at once. A declared batch axis may lie."""
-    ways: list[wrapping.Batching] = [wrapping.as_it_is] if feed.tensor.shape[0] == FREE else []
-    for batching in [*ways, wrapping.with_free_reshapes, wrapping.one_by_one]:
+def _rewrite(model: onnx.ModelProto, feed: Feed, trial: Trial) -> tuple[bytes, bool]:
+    """The least change that passes the trial, and whether it runs a batch at once."""
+    halves = any(weights.data_type == onnx.TensorProto.FLOAT16 for weights in model.graph.initializer)
+    tolerance = 2e-2 if halves or _is_integer(model) else 1e-3
+    ways: list[wrapping.Batching] = [wrapping.with_free_reshapes, wrapping.one_by_one]
+    if feed.tensor.shape[0] == FREE:  # which may be only what it claims
+        ways.insert(0, wrapping.as_it_is)
+    for batching in ways:
+        wrapped = wrapping.wrap(
+            model, feed, trial.output, trial.scores.shape[1], trial.probabilities, batching
+        )
         with suppress(GraphError):
-            if wrapped := rewrite(batching):
+            if trial.is_reproduced_by(Graph(wrapped), tolerance):
                 return wrapped, batching is not wrapping.one_by_one
     raise InputError(
         "the model's answers change from run to run, or with its batch: "
         "export it in evaluation mode, with a dynamic batch axis or a batch of one"
     )
+
+
+def _is_integer(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in _INTEGER_OPERATORS for node in model.graph.node)

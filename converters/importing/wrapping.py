@@ -32,7 +32,7 @@ class Builder:
 
 def wrap(
     source: onnx.ModelProto, feed: Feed, output: str, classes: int, probabilities: bool, batching: Batching
-) -> onnx.ModelProto:
+) -> bytes:
     model = _only(source, output)
     needs_logarithm = probabilities and not _softmax_to_log(model.graph.outputs[0])
     build, crop = Builder(), feed.preprocessing.crop
@@ -51,7 +51,7 @@ def wrap(
     )
     for tidy in (passes.NameFixPass, passes.RemoveUnusedNodesPass, passes.LiftConstantsToInitializersPass):
         tidy()(model)
-    return ir.to_proto(model)
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> ir.Value:

@@ -9,6 +9,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from scipy.special import log_softmax
 
 from cnnreg.errors import InputError, UsageError
+from cnnreg.service.inference.cuda.half import to_half_precision
 from tests.importing.graphs import CAFFE_MEAN, SIDE, model, torch_logits, weights, zoo_model
 from tests.support import picture
 
@@ -120,6 +121,24 @@ def test_probabilities_become_finite_logarithms(registry, imported, softmax):
     np.testing.assert_allclose(np.exp(run(graph)), expected, atol=1e-3)
     constants = [onnx.numpy_helper.to_array(each) for each in onnx.load(graph).graph.initializer]
     assert all(np.float16(value) == value for value in constants if value.shape == ())
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        NHWC,
+        {"after": "logits = Softmax(fc)"},
+        {"after": "p = Softmax(fc)  logits = Abs(p)"},
+        {"takes": "float[1, 3, 16, 16]", "flatten": "flat = Flatten<axis = 0>(pool)"},
+        "halves",
+    ],
+    ids=str,
+)
+def test_the_form_that_a_gpu_gets_gives_the_same_answers(registry, imported, shape):
+    source = convert_float_to_float16(model()) if shape == "halves" else model(**shape)
+    graph = registry.file(imported(source, preset="inception"), "classifier.onnx")
+    np.testing.assert_allclose(run(to_half_precision(graph)), run(graph), atol=0.03)
 
 
 def test_scores_are_asked_for_only_where_a_trial_cannot_tell(registry, imported):
