@@ -4,7 +4,7 @@ ONNX Runtime fuses those with the layers between them into integer kernels when 
 """
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
+from cnnreg.converters.quantization.calibration import calibrate
 from cnnreg.converters.quantization.rounding import round_weights
-from cnnreg.converters.quantization.statistics import Histogram, Moments
+from cnnreg.converters.quantization.statistics import Moments
 from cnnreg.converters.runtime import Graph
 from cnnreg.errors import ConflictError
 
@@ -36,14 +37,8 @@ def quantize_graph(path: Path, batches: Iterable[NDArray[np.uint8]]) -> bytes:
     if not layers:
         raise ConflictError("the model has no float32 layers before its class layer, so nothing to quantize")
 
-    tensors = {
-        name for node in nodes for name in (*node.input, *node.output) if name and name not in constants
-    }
-    histograms = {name: Histogram() for name in tensors}
-    moments = {layer.input[0]: Moments() for layer in layers}
-    _calibrate(model, batches, [*histograms.items(), *moments.items()])
-
-    ranges = {name: tuple(np.array(each.best_range(), np.float32)) for name, each in histograms.items()}
+    tensors = {name for node in nodes for name in (*node.input, *node.output) if name} - constants.keys()
+    ranges, moments = calibrate(model, batches, tensors, {layer.input[0] for layer in layers})
     grids = {}
     for layer in layers:
         grid = _round(model.graph, layer, moments[layer.input[0]], constants)
@@ -108,22 +103,6 @@ def _is_plain_layer(node: onnx.NodeProto, constants: Constants) -> bool:
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-
-
-def _calibrate(
-    model: onnx.ModelProto,
-    batches: Iterable[NDArray[np.uint8]],
-    summaries: Sequence[tuple[str, Histogram | Moments]],
-) -> None:
-    outputs = model.graph.output
-    count, exposed = len(outputs), {name for name, _ in summaries} - {output.name for output in outputs}
-    outputs.extend(map(onnx.helper.make_empty_tensor_value_info, exposed))
-    graph = Graph(model.SerializeToString())
-    del outputs[count:]
-    for pixels in batches:
-        tensors = graph.run({"pixels": pixels})
-        for name, summary in summaries:
-            summary.add(tensors[name])
 
 
 def _round(graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, constants: Constants) -> list[Any]:

@@ -13,7 +13,7 @@ from cnnreg.converters.quantization.statistics import Floats, Moments
 
 LARGEST_WEIGHT = 64
 # Correlations from a hundred images are rough, so they are trusted only in part.
-_DAMPING = 0.03
+_DAMPING = 0.1
 _SMALLEST_STEP = 1e-12
 
 

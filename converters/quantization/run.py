@@ -103,7 +103,10 @@ def _check_parent(parent: Version) -> None:
         raise ConflictError(
             f"{parent} is untrained, so it has no answers to keep: quantize a trained version"
         )
-    if manifest.origin.kind == "quantized" or manifest.details.get("import", {}).get("integer"):
+    imported = manifest.details.get("import", {})
+    if not imported.get("batched", True):
+        raise ConflictError(f"{parent} runs image by image: import an export with a dynamic batch axis first")
+    if manifest.origin.kind == "quantized" or imported.get("integer"):
         raise ConflictError(
             f"{parent} is quantized already: start from {manifest.origin.parent or 'a float model'}"
         )

@@ -22,7 +22,7 @@ class Histogram:
         used = counts.nonzero()  # few are, and memory that is never written costs nothing
         self._counts[used] += counts[used]
 
-    def best_range(self) -> tuple[float, float]:
+    def best_range(self) -> tuple[np.float32, np.float32]:
         """The range whose 8-bit grid has the least squared error: wider rounds more, narrower clips more."""
         bins = self._counts.nonzero()[0].astype(np.uint32)
         bins = bins[bins & 0x7FFF != 0]  # zero is always on the grid
@@ -33,7 +33,7 @@ class Histogram:
         rounding = counts.sum() * ((highs.T - lows) / _LEVELS) ** 2 / 12
         loss = below[:, None] + above + rounding
         low, high = np.unravel_index(loss.argmin(), loss.shape)
-        return lows[low].item(), highs[high].item()
+        return np.float32(lows[low, 0]), np.float32(highs[high, 0])
 
 
 class Moments:
