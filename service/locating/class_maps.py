@@ -10,7 +10,7 @@ from cnnreg.service.locating.boxes import Found, Reals
 from cnnreg.service.locating.scanning import Sheet
 
 # How far from a map's floor to its peak the region's edge lies.
-LEVEL = 0.25
+LEVEL = 0.35
 _RASTER_SIDE = 64
 
 Mask = NDArray[np.bool_]
@@ -44,7 +44,8 @@ def box_around_peak(heat: Reals) -> Reals:
     while ((grown := _spread(_spread(region, strong).T, strong.T).T) != region).any():
         region = grown
     rows, columns = region.nonzero()
-    return np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) / (heat.shape[::-1] * 2)
+    corners = (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
+    return np.asarray(np.divide(corners, heat.shape[::-1] * 2))
 
 
 def _spread(region: Mask, within: Mask) -> Mask:

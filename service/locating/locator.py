@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.images import Header
@@ -65,15 +66,20 @@ class BoxModel:
         check_scales(scales, manifest)
         self.version, self.name = version, str(version)
         self.labels = (head and head.labels) or manifest.labels
-        grids, crop = {"score_map": manifest.score_grid}, manifest.preprocessing.crop
+        self.synsets = manifest.synsets if self.labels == manifest.labels else ()
+        crop = manifest.preprocessing.crop
+        # Padding can put a score's field off its crop's middle, by 16 pixels in a ResNet. But the network
+        # learnt to judge the crop, and its maps fit objects better when they are moved there.
+        shift = (crop - 1) / 2 - manifest.score_grid.centre
+        own = {"score_map": manifest.score_grid, "class_maps": manifest.class_grid}
+        grids = {name: replace(grid, centre=grid.centre + shift) for name, grid in own.items() if grid}
         if head:
             self.method, graph, usual = DETECTOR if head.labels else REGRESSOR, BOXES, head.scales
-            grids = {"objects": head.grid, "extents": head.grid} | ({} if head.labels else grids)
-        elif manifest.class_grid:
-            self.method, graph, usual = CLASS_MAP, CONVOLUTIONAL, (crop,)
-            grids["class_maps"] = manifest.class_grid
-        else:  # a score map's cells are windows of `crop` pixels, so it takes a larger image to show shapes
-            self.method, graph, usual = CLASS_MAP, CONVOLUTIONAL, (2 * crop,)
+            scores = {} if head.labels else {"score_map": grids["score_map"]}
+            grids = {"objects": head.grid, "extents": head.grid, **scores}
+        else:
+            # A score map's cells are whole windows, so it takes a larger image to show a shape.
+            self.method, graph, usual = CLASS_MAP, CONVOLUTIONAL, (crop if manifest.class_grid else 2 * crop,)
         self.scales = tuple(sorted(set(scales))) or usual
         self.networks = {graph: engine.network(version, graph, files)}
         self._scanner = Scanner(self.name, self.networks[graph], grids, self.scales)

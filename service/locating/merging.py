@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cnnreg.service.inference.programs import softmax
 from cnnreg.service.locating.boxes import Found, Reals, centres, overlap, sides
@@ -10,7 +11,7 @@ from cnnreg.service.locating.head import from_extents, reach
 from cnnreg.service.locating.scanning import Scan, Sheet
 
 # Boxes whose mismatch is below this are one object.
-MERGE_BELOW = 0.9
+MERGE_BELOW = 0.75
 # A detector's cell votes for a class from this probability up.
 FAINTEST_VOTE = 0.02
 _MOST_VOTES = 20_000
@@ -20,7 +21,7 @@ _MOST_MERGES = 1000
 def regressed_boxes(scan: Scan, count: int) -> list[Found]:
     """The shared regressor's boxes for the `count` best classes. A vote is the class's softmax there."""
     chances = [softmax(sheet.values) for sheet in scan["score_map"]]
-    labels = np.argsort(-sum(each.mean(axis=(1, 2)) for each in chances), kind="stable")[:count]  # type: ignore[arg-type]
+    labels = np.argsort(-np.mean([each.mean(axis=(1, 2)) for each in chances], axis=0), kind="stable")[:count]
     votes = []
     for objects, windows, chance in zip(scan["objects"], scan["score_map"], chances, strict=True):
         rows, columns = _nearest(windows.ys, objects.ys), _nearest(windows.xs, objects.xs)
@@ -89,5 +90,5 @@ def _voters(box: Reals, sheets: Sequence[Sheet]) -> float:
     return sum(float((2 * reach(box * sheet.extent, sheet.stride) / sheet.stride).prod()) for sheet in sheets)
 
 
-def _nearest(places: Reals, to: Reals) -> Sequence[int]:
-    return np.searchsorted((places[1:] + places[:-1]) / 2, to).tolist()
+def _nearest(places: Reals, to: Reals) -> NDArray[np.intp]:
+    return np.searchsorted((places[1:] + places[:-1]) / 2, to)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cnnreg.cli.boxes import evaluate_boxes, refuse_with_boxes
 from cnnreg.cli.options import device_option, json_option, option, registry_option, scales_option
 from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, print_table, printable, remark
 from cnnreg.errors import CnnregError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     metavar="PROTOCOL",
     help="A protocol to set against center; repeat for more.  [default: the version's own]",
 )
+@option("--boxes", is_flag=True, help="DATA is a CSV of boxes: measure `locate` by its error and mAP.")
 @scales_option
 @option(
     "--report",
@@ -37,6 +39,7 @@ def evaluate(
     reference: str,
     data: Path,
     tta: tuple[str, ...],
+    boxes: bool,
     scales: tuple[int, ...],
     report: Path | None,
     device: str,
@@ -48,6 +51,10 @@ def evaluate(
     DATA is a folder of class folders, a CSV of file and class, or a folder of IDX files; of divided
     data, the test part. Images that the version was trained on are left out. `show` lists the results.
     """
+    if boxes:
+        refuse_with_boxes({"--tta": tta, "--report": report})
+        return evaluate_boxes(reference, data, scales, device, location, as_json)
+
     import msgspec
 
     from cnnreg.pages import check_destination

@@ -1,4 +1,4 @@
-"""`cnnreg locate`, and what `train` and `evaluate` do with --boxes."""
+"""`cnnreg locate`."""
 
 import sys
 from collections.abc import Iterable, Sequence

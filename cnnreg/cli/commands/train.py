@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
+from cnnreg.cli.boxes import refuse_with_boxes, train_boxes
 from cnnreg.cli.commands.export import network_options
-from cnnreg.cli.options import device_option, json_option, option, registry_option
+from cnnreg.cli.options import device_option, json_option, option, registry_option, scales_option
 from cnnreg.cli.output import print_json, printable, remark
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -21,12 +23,20 @@ def _parse_settings(
 
 
 @click.command()
-@click.argument("network")
-@click.argument("data", type=click.Path(path_type=Path))
+@click.argument("network", required=False)
+@click.argument("data", type=click.Path(path_type=Path), required=False)
 @option(
     "--from", "parent", metavar="REF", help="Fine-tune this version, or grow a deeper VGG from this vgg11."
 )
 @option("--freeze", is_flag=True, help="With --from: train only a new softmax, which is far quicker.")
+@option(
+    "--boxes",
+    type=click.Path(path_type=Path),
+    metavar="FILE.csv",
+    help="In place of NETWORK and DATA: add a box regressor to --from, for `locate`.",
+)
+@option("--detect", is_flag=True, help="With --boxes: learn classes too, and find several objects or none.")
+@scales_option
 @option("--name", help="The name to register under.  [default: NETWORK]")
 @option("--epochs", type=click.IntRange(min=1), help="The recipe's schedule is scaled to fit.")
 @option("--batch-size", type=click.IntRange(min=1), help="A smaller batch lowers the rate in proportion.")
@@ -53,10 +63,13 @@ def _parse_settings(
 @registry_option
 @json_option
 def train(
-    network: str,
-    data: Path,
+    network: str | None,
+    data: Path | None,
     parent: str | None,
     freeze: bool,
+    boxes: Path | None,
+    detect: bool,
+    scales: tuple[int, ...],
     name: str | None,
     epochs: int | None,
     batch_size: int | None,
@@ -77,7 +90,21 @@ def train(
 
     \b
     cnnreg train resnet18 photos/ --from resnet18 --freeze --name birds
+    cnnreg train --boxes boxes.csv --from resnet50
     """
+    if boxes:
+        unused = {"DATA": data, "--batch-size": batch_size, "--rate": rate, "--set": settings}
+        refuse_with_boxes(unused | {"--keep-epochs": keep_epochs} | {f"--{key}": True for key in options})
+        chosen = {"detect": detect, "name": name, "scales": scales, "epochs": epochs, "seed": seed}
+        train_boxes(network, parent, location, as_json, boxes=boxes, device=device, **chosen)
+        return
+    if detect:
+        raise click.UsageError("--detect needs --boxes FILE.csv")
+    if scales and click.get_current_context().get_parameter_source("scales") is ParameterSource.COMMANDLINE:
+        raise click.UsageError("--scales needs --boxes FILE.csv")
+    if network is None or data is None:
+        raise click.UsageError("give NETWORK and DATA, or --boxes FILE.csv --from REF")
+
     from cnnreg.converters.training.plan import Job
     from cnnreg.converters.training.run import train
     from cnnreg.registry import Registry

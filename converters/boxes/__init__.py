@@ -1,0 +1,1 @@
+"""Training OverFeat's box regressor, or a detector, on a version's frozen features."""
