@@ -14,18 +14,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def choose_devices(device: str = "auto") -> list[str]:
-    """`cpu`, or each GPU that the option names as `cuda:N`. `auto` and `cuda` name them all."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise UsageError(f"there is no device {device!r}; give auto, cpu, cuda or cuda:N")
-    if device == "cpu" or (device == "auto" and not _gpu_is_present()):
-        return ["cpu"]
+def choose_devices(option: str = "auto") -> list[str]:
+    """`cpu` or `cuda:N`, for each engine to start. `cuda` names every GPU; a list may repeat one."""
+    if not re.fullmatch(r"auto|cuda|cpu(,cpu)*|cuda:\d+(,cuda:\d+)*", option):
+        raise UsageError(f"there is no device {option!r}; give auto, cpu, cuda or cuda:N")
+    if option == "auto":
+        option = "cuda" if _gpu_is_present() else "cpu"
+    if option.startswith("cpu"):
+        return option.split(",")
     gpus = [f"cuda:{index}" for index in range(_count_gpus())]
-    if device in ("auto", "cuda"):
-        return gpus
-    if device not in gpus:
-        raise UsageError(f"there is no device {device}; the GPUs are {listing(gpus)}")
-    return [device]
+    chosen = gpus if option == "cuda" else option.split(",")
+    if missing := set(chosen) - set(gpus):
+        raise UsageError(f"there is no device {listing(missing)}; the GPUs are {listing(gpus)}")
+    return chosen
 
 
 def open_backend(device: str = "auto", cores: int | None = None) -> Backend:

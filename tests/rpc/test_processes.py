@@ -146,6 +146,19 @@ def test_several_front_ends_share_a_port_but_a_second_server_cannot(models):
         assert "already in use" in second.stderr
 
 
+def test_a_second_worker_carries_on_while_the_first_is_down(models):
+    with Server(models, device="cpu,cpu") as server, Client(server.address, patience=0) as client:
+        first, _ = server.children("worker")
+        server.process.send_signal(signal.SIGSTOP)  # so that it isn't replaced
+        try:
+            first.kill()
+            with Client(server.address) as patient:
+                expected = patient.classify("tiny", PHOTO)
+            assert [client.classify("tiny", PHOTO) for _ in range(10)] == [expected] * 10
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+
+
 def test_a_model_that_cannot_load_stops_the_start(tmp_path):
     registry = Registry(tmp_path)
     registry.file(register_tiny(registry), "classifier.onnx").unlink()
