@@ -30,7 +30,7 @@ class Deconvnet:
     up, and LRN is passed over.
     """
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def __init__(self, network: Network, layer: Layer, image: Tensor) -> None:
         self._steps: list[tuple[nn.Module, Tensor, Tensor]] = []
         x = network.preprocess(image[None])

@@ -97,7 +97,7 @@ def explain_deconv(
     subject.require_sequential("deconv")
     layer, pixels = subject.layer(name, maps), subject.view(photo)
     images = _as_batch(pixels)
-    hits = [hit for (hit,) in strongest(subject.network, layer, [images], 1, maps or 6).values()]
+    hits = [hit for (hit,) in strongest(subject.network, layer, [images], 1, maps or 4).values()]
     deconvnet = Deconvnet(subject.network, layer, images[0])
     views = {hit.unit.map: _view(layer, hit, pixels, deconvnet) for hit in hits}
     title = f"What excites {subject} at {layer.name} in {photo.name}"

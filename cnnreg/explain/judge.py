@@ -33,7 +33,7 @@ class Judge:
     def grey(self) -> Pixels:
         """The colour that tells the network least: the mean that it subtracts, if it has one."""
         mean = np.array(self.version.manifest.preprocessing.mean)
-        return np.round(255 * (mean if mean.any() else mean + 0.5).clip(0, 1)).astype(np.uint8)
+        return np.asarray(np.round(255 * (mean if mean.any() else mean + 0.5).clip(0, 1)), np.uint8)
 
     def windows(self, pixels: Pixels) -> list[Window]:
         """From end to end, each overlapping the next by half or more."""

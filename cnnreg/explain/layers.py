@@ -31,7 +31,10 @@ class Layer:
 
 
 def find_layer(network: Network, crop: int, name: str | None = None) -> Layer:
-    """A module by its name, or the end of a stage. By default, the deepest that sees no more than a crop."""
+    """A module by its name, or the end of a stage.
+
+    By default, the deepest that sees half a crop at most: its maps respond to parts of objects.
+    """
     steps = list(_walk(_trunk(network), input_map(network, crop)))
     outermost = network.layers()
     main = {
@@ -40,7 +43,7 @@ def find_layer(network: Network, crop: int, name: str | None = None) -> Layer:
         if key in outermost and isinstance(module, nn.Conv2d | Residual | Inception)
     }
     if name is None:
-        name = [key for key, map in main.items() if map.field <= crop][-1]
+        name = [key for key, map in main.items() if map.field <= crop / 2][-1]
     within = [at for at, (key, _, _) in enumerate(steps) if f"{key}.".startswith(f"{name}.")]
     if not within:
         raise UsageError(

@@ -69,7 +69,8 @@ def _probabilities(
 def _centres(length: int, step: int) -> Centres:
     """A row of cells that covers the length and overhangs both ends alike."""
     count = math.ceil(length / step)
-    return (length - 1) / 2 + step * (np.arange(count, dtype=float) - (count - 1) / 2)
+    middle, reach = (length - 1) / 2, step * (count - 1) / 2
+    return np.linspace(middle - reach, middle + reach, count)
 
 
 def _span(centre: float, side: int) -> slice:

@@ -32,8 +32,8 @@ def explain_occlusion(
     (x, y), lowest = photo.point(heat.pixels, *heat.lowest), float(heat.values.min())
     title = f"What {model_name(judge.version)} needs to see “{label}” in {photo.name}"
     caption = (
-        f"A grey square visits every place. The probability is {probability:.1%} without it, "
-        f"and lowest, {lowest:.1%}, with it on the outline: x {x}, y {y}."
+        f"The probability, {probability:.1%}, is lowest with the grey square "
+        f"on the outline, at x {x}, y {y}: {lowest:.1%}."
     )
     picture = drawing.occlusion(occlusion, judge.version.manifest.labels)
     facts = {"index": index, "label": label, "probability": probability, "lowest": lowest, "minimum": [x, y]}

@@ -59,11 +59,11 @@ class Heat:
 
     @property
     def highest(self) -> tuple[float, float]:
-        return self._centre_of(self.values.argmax())
+        return self._centre_of(self.values.max())
 
     @property
     def lowest(self) -> tuple[float, float]:
-        return self._centre_of(self.values.argmin())
+        return self._centre_of(self.values.min())
 
     def interpolated(self) -> NDArray[np.float64]:
         """A value for every pixel: bilinear between the cells' centres, and level beyond them."""
@@ -74,8 +74,10 @@ class Heat:
         """An index that spreads anything shaped like `values` over the pixels."""
         return np.ix_(*(weights.argmax(axis=1) for weights in self._weights()))
 
-    def _centre_of(self, cell: np.intp) -> tuple[float, float]:
-        row, column = np.unravel_index(cell, self.values.shape)
+    def _centre_of(self, value: float) -> tuple[float, float]:
+        """Of the cells that have this value, the one nearest their middle."""
+        cells = np.argwhere(self.values == value)
+        row, column = cells[np.linalg.norm(cells - cells.mean(axis=0), axis=1).argmin()]
         return float(self.ys[row]), float(self.xs[column])
 
     def _weights(self) -> list[NDArray[np.float64]]:

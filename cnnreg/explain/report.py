@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from cnnreg.errors import ConflictError
+from cnnreg.errors import ConflictError, InputError
 from cnnreg.explain import outside
 from cnnreg.explain.explanation import Explanation, model_name
 from cnnreg.explain.judge import Judge, find_class
@@ -59,7 +59,7 @@ def make_report(
             if isinstance(work, str):
                 raise ConflictError(work)
             report.explanations.append(work())
-        except ConflictError as reason:
+        except (ConflictError, InputError) as reason:
             report.left_out[kind] = str(reason)
     if not report.explanations:
         raise ConflictError(f"there is nothing to show of {version} alone; give an IMAGE too")
@@ -80,11 +80,14 @@ def _inside_steps(registry: Registry, version: Version, request: Request, remark
     if WEIGHTS not in version.manifest.files:
         yield from ((kind, f"needs torch weights, which {version} lacks") for kind in _INSIDE)
         return
+    from cnnreg.converters.training.checkpoints import kept_epochs
     from cnnreg.explain import inside
     from cnnreg.explain.crops import sample_crops
 
     subject, layer = inside.Subject.load(registry, version), request.layer
     subject.layer(layer)
+    if request.epochs:
+        kept_epochs(request.epochs, version)
     if not request.photos:
         yield from (("activations", _NO_PHOTO), ("deconv", _NO_PHOTO))
     for photo in request.photos:

@@ -36,4 +36,5 @@ def deviations(network: Network, batches: Iterable[Tensor]) -> list[float]:
         for images in batches:
             network(images)
     count, total, squares = sums.T
-    return (squares / count - (total / count) ** 2).clamp(min=0).sqrt().tolist()
+    variances: Tensor = squares / count - (total / count) ** 2
+    return variances.clamp(min=0).sqrt().tolist()

@@ -7,6 +7,7 @@ import numpy as np
 from cnnreg.errors import ConflictError
 from cnnreg.explain.judge import Judge
 from cnnreg.explain.photos import Heat, Photo
+from cnnreg.registry.manifest import CONVOLUTIONAL
 from cnnreg.service.inference.backend import Pixels
 from cnnreg.service.inference.programs import Mapper, mapping
 from cnnreg.service.inference.protocols import check_scales
@@ -15,16 +16,20 @@ from cnnreg.service.inference.protocols import check_scales
 def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) -> Heat:
     """The class's logit at each place: before the average pool if there is one, else of a sliding window.
 
-    `scale` is the short side to look at. By default it is the middle one of the version's own.
+    `scale` is the short side to look at.
     """
     version, manifest = judge.version, judge.version.manifest
     grid = manifest.class_grid or manifest.score_grid
-    if grid is None:
+    if grid is None or CONVOLUTIONAL not in manifest.files:
         raise ConflictError(f"{version} takes only one input size, so it has no score map; use occlusion")
-    scale = scale or median_low(manifest.scales or [manifest.preprocessing.resize])
+    usual = manifest.preprocessing.resize
+    if manifest.class_grid:
+        output, margin = "class_maps", 0
+    else:
+        # A window needs a larger photo to tell places apart, and a margin to reach the photo's edges.
+        output, margin, usual = "score_map", judge.crop // 2, median_low(manifest.scales or [usual])
+    scale = scale or usual
     check_scales([scale], manifest)
-    # A margin lets the window's centre reach the photo's edges.
-    output, margin = ("class_maps", 0) if manifest.class_grid else ("score_map", judge.crop // 2)
 
     pixels, mapper = photo.at(scale), Mapper(judge.engine, version, judge.files)
     task = mapping(_framed(pixels, margin, judge.grey), mapper, outputs=(output,))

@@ -1,5 +1,6 @@
 """The strongest activations of feature maps, in one image or in many, and the patches that cause them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -27,9 +28,9 @@ def strongest(
     """The `each` best hits, one an image at most, of the given maps or of that many with the best hits."""
     best = torch.empty(0, layer.map.channels)
     places = torch.empty(0, layer.map.channels, 3, dtype=torch.long)  # image, y, x
-    searched = 0
+    searched, rim = 0, _rim(layer)
     for images in batches:
-        activations = feature_maps(network, layer, images)
+        activations = feature_maps(network, layer, images)[..., rim : -rim or None, rim : -rim or None]
         peaks, cells = activations.flatten(2).max(2)
         positions = searched + torch.arange(len(images))[:, None].expand_as(cells)
         width = activations.shape[3]
@@ -41,7 +42,7 @@ def strongest(
         maps = best[0].argsort(descending=True, stable=True)[:maps].tolist()
     return {
         map: [
-            Hit(image, Unit(map, y, x), activation)
+            Hit(image, Unit(map, rim + y, rim + x), activation)
             for activation, (image, y, x) in zip(best[:, map].tolist(), places[:, map].tolist(), strict=True)
         ]
         for map in maps
@@ -58,3 +59,9 @@ def patch(layer: Layer, unit: Unit, height: int, width: int) -> Window:
         return slice(start, start + side)
 
     return span(unit.y, height), span(unit.x, width)
+
+
+def _rim(layer: Layer) -> int:
+    """How many outer cells see so much padding that the image's edge excites them more than its content."""
+    cells = math.ceil((layer.map.field / 4 - layer.map.centre) / layer.map.stride)
+    return max(0, min(cells, layer.map.side // 4))

@@ -46,7 +46,7 @@ _image, _data = click.argument("image", type=_PATH), click.argument("data", type
 _class = option(
     "--class", "name", metavar="CLASS", help="A label, synset id or index.  [default: the top one]"
 )
-_layer = option("--layer", help="A layer or stage.  [default: the deepest that sees no more than a crop]")
+_layer = option("--layer", help="A layer or stage.  [default: the deepest that sees half a crop at most]")
 _maps = option("--maps", metavar="N,N-N…", callback=_parse_maps, help="Which maps.  [default: the strongest]")
 _limit = option("--limit", type=_POSITIVE, default=1000, help="Draw at most this many images from the data.")
 _EPOCHS = {"type": _PATH, "metavar": "FOLDER", "help": "The folder that `train --keep-epochs` filled."}
@@ -130,7 +130,7 @@ def _kind(name: str) -> Callable[[Callable[..., "Explanation"]], None]:
 @_reference
 @_image
 @_class
-@option("--scale", type=_POSITIVE, help="The short side to look at.  [default: the version's middle scale]")
+@option("--scale", type=_POSITIVE, help="The short side to look at.  [default: by the version]")
 @device_option
 def _map(models: _Models, image: "Photo", name: str | None, scale: int | None, device: str) -> "Explanation":
     """A class's score map over the photo."""

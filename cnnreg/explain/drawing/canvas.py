@@ -1,5 +1,6 @@
 """What all pictures share: their width, their style and their heading."""
 
+import io
 import textwrap
 import warnings
 from collections.abc import Callable
@@ -7,7 +8,6 @@ from typing import Concatenate, ParamSpec
 
 import matplotlib.style
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -39,15 +39,14 @@ def picture(draw: Callable[Concatenate[Figure, Content], None]) -> Callable[Cont
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             figure = Figure((WIDTH, WIDTH), layout="compressed")
             draw(figure, *content, **named)
-            canvas = FigureCanvasAgg(figure)
-            canvas.draw()
-        return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+            figure.savefig(file := io.BytesIO(), format="png", pil_kwargs={"compress_level": 0})
+        return Image.open(file).convert("RGB")
 
     return rendered
 
 
 def titled(image: Image.Image, title: str, caption: str) -> Image.Image:
-    return Image.fromarray(np.vstack([_heading(title, caption), image]))
+    return Image.fromarray(np.vstack([np.asarray(part) for part in (_heading(title, caption), image)]))
 
 
 def shortened(text: str, most: int) -> str:
@@ -58,9 +57,9 @@ def shortened(text: str, most: int) -> str:
 
 @picture
 def _heading(figure: Figure, title: str, caption: str) -> None:
-    lines = [(line, 12, "bold", _INK) for line in textwrap.wrap(shortened(title, 240), 80)]
+    lines = [(line, 12.0, "bold", _INK) for line in textwrap.wrap(shortened(title, 240), 80)]
     lines += [(line, 9.5, "normal", _QUIET) for line in textwrap.wrap(shortened(caption, 480), 122)]
-    height = MARGIN + _LINE * len(lines)
+    height = 1.4 * MARGIN + _LINE * len(lines)
     figure.set(figheight=height, layout_engine="none")
     for row, (line, size, weight, colour) in enumerate(lines):
         y = 1 - (MARGIN + _LINE * (row + 0.65)) / height

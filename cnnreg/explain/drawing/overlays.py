@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
@@ -41,12 +41,14 @@ def occlusion(figure: Figure, result: Occlusion, labels: Sequence[str]) -> None:
     y, x = heat.lowest
     for axes in (plain, probability):
         corner = (x - side / 2, y - side / 2)
-        axes.add_patch(Rectangle(corner, side, side, fill=False, color="white", path_effects=_OUTLINED))
+        for colour, width in (("black", 3), ("white", 1.4)):
+            axes.add_patch(Rectangle(corner, side, side, fill=False, color=colour, linewidth=width))
 
-    counts = Counter(result.top_classes.ravel().tolist())
+    tops = result.top_classes.ravel().tolist()
+    counts = Counter(tops)
     commonest = [index for index, _ in counts.most_common(len(_CLASS_COLOURS))]
     colours = dict(zip(commonest, _CLASS_COLOURS, strict=False))
-    cells = to_rgba_array([colours.get(index, _OTHERS) for index in result.top_classes.flat], _OPACITY)
+    cells = to_rgba_array([colours.get(index, _OTHERS) for index in tops], _OPACITY)
     classes.imshow(cells.reshape(*heat.values.shape, 4)[heat.nearest_cells()], interpolation="nearest")
     key = [(colour, shortened(labels[index], 32)) for index, colour in colours.items()]
     key += [(_OTHERS, "others")] * (len(counts) > len(colours))
@@ -70,8 +72,8 @@ def _panels(figure: Figure, pixels: Pixels, titles: Sequence[str]) -> list[Axes]
     return panels
 
 
-def _overlay(figure: Figure, axes: Axes, heat: Heat, colours: str, **bar: object) -> None:
-    lowest, highest = np.min(heat.values), np.max(heat.values)
+def _overlay(figure: Figure, axes: Axes, heat: Heat, colours: str, **bar: Any) -> None:
+    lowest, highest = float(heat.values.min()), float(heat.values.max())
     shown = axes.imshow(heat.interpolated(), colours, alpha=_OPACITY, vmin=lowest, vmax=highest)
     height, width, _ = heat.pixels.shape
     figure.colorbar(shown, ax=axes, aspect=min(25, 22 * height / width), pad=0.02, **bar)

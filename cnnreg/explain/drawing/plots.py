@@ -24,7 +24,7 @@ def curves(figure: Figure, versions: Mapping[str, Curves]) -> None:
         marker = "o" if len(epochs) <= 20 else None
         (line,) = axes.plot(epochs, held_out, linewidth=2.4, marker=marker, markersize=4.5, label=name)
         axes.plot(epochs, training, linewidth=0.9, marker=marker, markersize=2, color=line.get_color())
-    axes.set(xlabel="epoch", ylabel="top-1 error")
+    axes.set(xlabel="epoch", ylabel="top-1 error", ylim=(0, None))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _finish(figure)
 
@@ -45,6 +45,5 @@ def _finish(figure: Figure) -> None:
     figure.set_figheight(3.6)
     for axes in figure.axes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set_ylim(bottom=0)
         axes.grid()
     figure.axes[-1].legend()

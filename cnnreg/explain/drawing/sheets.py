@@ -42,7 +42,7 @@ def activations(figure: Figure, pixels: Pixels, maps: Mapping[int, Floats]) -> N
 @picture
 def projections(figure: Figure, views: Mapping[int, UnitView]) -> None:
     tiles = [(f"map {number} ({view.activation:.3g})", _pair([view], 1)) for number, view in views.items()]
-    _sheet(figure, tiles, columns=3)
+    _sheet(figure, tiles, columns=2)
 
 
 @picture
