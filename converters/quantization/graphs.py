@@ -3,8 +3,10 @@
 ONNX Runtime fuses those with the layers between them into integer kernels when it loads the graph.
 """
 
+import math
 import tempfile
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,7 @@ def quantize_graph(path: Path, batches: Iterable[NDArray[np.uint8]]) -> bytes:
     for layer in layers:
         grid = _round(model.graph, layer, moments[layer.input[0]], constants)
         grids[layer.input[1]] = grid
+    _spread_normalization(model.graph, constants)
     quantizer = QDQQuantizer(
         model,
         per_channel=True,
@@ -120,3 +123,18 @@ def _round(graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, const
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in replacements.items())
     zero = np.array(0, np.int8)
     return [{"axis": axis, "scale": np.array(step), "zero_point": zero} for step in rounded.steps]
+
+
+def _spread_normalization(graph: onnx.GraphProto, constants: Constants) -> None:
+    """Give the mean and std the shape of a whole image.
+
+    Integer kernels put channels last, where broadcasting three values at a time is ten times slower.
+    """
+    shapes = {each.name: each.type.tensor_type.shape.dim[1:] for each in graph.value_info}
+    for node in takewhile(lambda node: node.op_type not in _LAYERS, graph.node):
+        if node.op_type in ("Sub", "Mul", "Div") and node.input[1] in constants:
+            shape = [axis.dim_value for axis in shapes.get(node.output[0], ())]
+            if len(shape) == 3 and all(shape) and math.prod(constants[node.input[1]].dims) == 3:
+                spread = np.broadcast_to(numpy_helper.to_array(constants[node.input[1]]), (1, *shape))
+                node.input[1] = f"{node.name}_spread"
+                graph.initializer.append(numpy_helper.from_array(spread, node.input[1]))

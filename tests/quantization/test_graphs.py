@@ -45,7 +45,7 @@ def save(body, path):
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": 17]>
         net (uint8[n, 16, 16, 3] pixels) => (float[n, 7] logits, float[n, 16] features)
-        <float middle = {{127.5}}> {{
+        <float[3, 1, 1] middle = {{140, 120, 100}}> {{
             planes = Transpose<perm = [0, 3, 1, 2]>(pixels)
             levels = Cast<to = 1>(planes)
             centred = Sub(levels, middle)
