@@ -63,7 +63,7 @@ def find_class(manifest: Manifest, name: str) -> int:
         return match_classes([Sample("", name)], manifest.labels, manifest.synsets)[0]
     except InputError:
         wanted, labels = name.casefold(), [label.casefold() for label in manifest.labels]
-        similar = get_close_matches(wanted, labels)
+        similar = get_close_matches(wanted, labels, cutoff=0.8)
         near = [at for at, label in enumerate(labels) if wanted in label.split() or label in similar]
         choices = listing((f"{manifest.labels[at]!r} ({at})" for at in near or range(len(labels))), 10)
         raise UsageError(

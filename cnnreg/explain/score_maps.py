@@ -19,8 +19,7 @@ def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) 
     `scale` is the short side to look at.
     """
     version, manifest = judge.version, judge.version.manifest
-    grid = manifest.class_grid or manifest.score_grid
-    if grid is None or CONVOLUTIONAL not in manifest.files:
+    if manifest.score_grid is None or CONVOLUTIONAL not in manifest.files:
         raise ConflictError(f"{version} takes only one input size, so it has no score map; use occlusion")
     usual = manifest.preprocessing.resize
     if manifest.class_grid:
@@ -35,7 +34,10 @@ def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) 
     task = mapping(_framed(pixels, margin, judge.grey), mapper, outputs=(output,))
     judge.engine.submit([task])
     values = task.future.result().outputs[0][index]
-    ys, xs = (grid.centre - margin + grid.stride * np.arange(cells, dtype=float) for cells in values.shape)
+    grid = manifest.class_grid or manifest.score_grid
+    # Padding can put a score's field off the middle of its crop, which is what the network learnt to judge.
+    first = grid.centre + (judge.crop - 1) / 2 - manifest.score_grid.centre - margin
+    ys, xs = (first + grid.stride * np.arange(cells, dtype=float) for cells in values.shape)
     return Heat(pixels, ys, xs, values)
 
 

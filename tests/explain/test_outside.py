@@ -46,6 +46,11 @@ def test_the_map_is_aligned_to_a_fraction_of_a_pixel(judge_of, model, tmp_path):
     assert centroid == pytest.approx([35.5, 70.5], abs=0.2)
 
 
+def test_a_padded_networks_map_is_centred_on_its_crop(judge_of):
+    heat = score_map(judge_of("residual"), Photo.open(picture(32, 32)), 0)
+    assert heat.xs.tolist() == heat.ys.tolist() == [1.5 + 4 * cell for cell in range(8)]
+
+
 def test_the_occlusion_minimum_is_on_the_object(judge_of, photo_and_centre):
     photo, centre = photo_and_centre
     judge = judge_of("pooled")
