@@ -159,6 +159,9 @@ class Trainer:
         for group in self._optimizer.param_groups:
             group["lr"] = group["factor"] * self.recipe.rate_at(progress)
             group["momentum"] = self.recipe.momentum_at(progress)
+        if self.recipe.max_gradient:
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_gradient)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()

@@ -43,6 +43,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     dropout: Share | None = None  # None: as the network has it
     max_norm: PerLayer | None = None  # of each filter or unit
     max_filter_rms: Amount | None = None  # of each convolution's filters
+    max_gradient: Amount | None = None  # its norm; ours, for deep networks without batch normalisation
     auxiliary_weight: Amount = 0.0
 
     input: Literal["mean-colour", "mean-image", "whitened"] = "mean-colour"
@@ -167,6 +168,7 @@ _NIN = replace(
     init="he",  # the authors' Gaussians all but silence the twelve layers
     init_bias=(0,) * 11 + (1,),  # a class map that starts below its ReLU never learns
     milestones=(0.44, 0.89),
+    max_gradient=2,
     levels=False,
     colour_noise=0,
 )
@@ -194,12 +196,21 @@ _OVERFEAT = replace(
     decay=0.5,
     momentum=0.6,
     weight_decay=1e-5,
+    max_gradient=2,
     input="mean-colour",
     colour_noise=0,
 )
 _ZFNET = replace(_ALEXNET, epochs=70, init_bias=(0,), max_filter_rms=0.1, colour_noise=0)
 _VGG = replace(
-    _ALEXNET, epochs=74, batch_size=256, init="glorot", init_bias=(0,), input="mean-colour", sides=(256, 512)
+    _ALEXNET,
+    epochs=74,
+    batch_size=256,
+    init="he",  # the paper's Gaussians shrink the signal at every layer
+    init_bias=(0,),
+    max_gradient=2,
+    input="mean-colour",
+    levels=False,
+    sides=(256, 512),
 )
 _GOOGLENET = Recipe(
     epochs=60,
@@ -210,7 +221,6 @@ _GOOGLENET = Recipe(
     decay=0,
     weight_decay=2e-4,
     auxiliary_weight=0.3,
-    levels=True,
     crops="area",
     mirror=True,
     distortion=0.4,
@@ -223,7 +233,6 @@ _BN_INCEPTION = replace(
     decay=0.01,
     weight_decay=4e-5,
     auxiliary_weight=0,
-    levels=False,
     distortion=0.2,
 )
 _RESNET = Recipe(
@@ -266,8 +275,9 @@ _BY_FAMILY = {
     ("resnet", "cifar10"): _RESNET_CIFAR,
 }
 _BY_NAME = {
-    "googlenet": replace(_GOOGLENET, levels=False),
-    **{f"vgg{depth}-bn": replace(_VGG, levels=False) for depth in (11, 13, 16, 19)},
+    "googlenet-2014": replace(_GOOGLENET, levels=True, max_gradient=2),
+    "vgg11-lrn": replace(_VGG, init="glorot", levels=True),  # LRN's constants assume levels
+    **{f"vgg{depth}-bn": replace(_VGG, max_gradient=None) for depth in (11, 13, 16, 19)},
     **dict.fromkeys(
         ("resnet110-cifar", "resnet1202-cifar", "plain110-cifar"), replace(_RESNET_CIFAR, warm_up=0.01)
     ),
