@@ -3,14 +3,13 @@
 import dataclasses
 import logging
 import pickle
-import tempfile
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import ray
 import ray.data
+from platformdirs import user_cache_path
 from ray.exceptions import RayError
 from ray.util.queue import Queue
 
@@ -48,9 +47,7 @@ def score_on_ray(
             fn_constructor_args=(assignment, [graphs], resources, shared),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(
-                min_size=1,
-                initial_size=actors,
-                max_size=actors,
+                size=actors,  # fixed, or Ray would drop engines whenever the listing pauses
                 max_tasks_in_flight_per_actor=_UNITS_PER_ACTOR,
                 max_concurrent_calls_per_actor=_UNITS_PER_ACTOR,
                 enable_true_multi_threading=True,
@@ -122,14 +119,14 @@ class _Actor:
     def __init__(
         self, assignment: Assignment, graphs: list[Any], resources: dict[str, int], shared: list[str]
     ):
-        self._folder = tempfile.TemporaryDirectory(prefix="cnnreg-")
-        paths = {digest: Path(self._folder.name, digest) for digest in assignment.graphs}
-        for digest, content in ray.get(graphs[0]).items():
-            paths[digest].write_bytes(content)
+        # Ray kills actors without warning, so temporary files would pile up.
+        paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in assignment.graphs}
         device = "cuda:0" if "num_gpus" in resources else "cpu"
         self._scorer: Scorer | CnnregError
         try:
             _check_shared(shared)
+            for digest, content in ray.get(graphs[0]).items():
+                store_for("/").write(str(paths[digest]), content)
             self._scorer = Scorer(
                 dataclasses.replace(assignment, graphs=paths), device, resources["num_cpus"]
             )

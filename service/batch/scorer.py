@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from cnnreg.errors import CnnregError
+from cnnreg.errors import CnnregError, InputError, UnavailableError
 from cnnreg.registry import Version
 from cnnreg.service.batch import rows
 from cnnreg.service.batch.ledger import Part, Parts, Settings
@@ -107,8 +107,10 @@ class Scorer:
 
     def _row(self, origin: Origin, outcome: Outcome) -> Row:
         record = self._classifier.record(origin.source, outcome, self._settings.top)
-        if isinstance(outcome, CnnregError):
+        if isinstance(outcome, InputError):
             return Row(origin, record, None, None)
+        if isinstance(outcome, CnnregError):  # the device's or the model's fault, not the image's
+            raise UnavailableError(f"{outcome} (at {origin.source!r})")
         return Row(
             origin, record, outcome.probabilities if self._settings.probabilities else None, outcome.features
         )

@@ -56,7 +56,7 @@ class Shard:
                 if member.isdir() or not self._wanted(member.name):
                     continue
                 if member.isfile():
-                    yield member.name, partial(_read, partial(archive.extractfile, member), member.size)
+                    yield member.name, partial(_read, _from_tar, archive, member, member.size)
                 else:
                     yield member.name, partial(_refuse, "this is a link; pack the file itself (tar -h)")
 
@@ -64,7 +64,7 @@ class Shard:
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 if not member.is_dir() and self._wanted(member.filename):
-                    yield member.filename, partial(_read, partial(archive.open, member), member.file_size)
+                    yield member.filename, partial(_read, _from_zip, archive, member, member.file_size)
 
     def _parquet(self, file: IO[bytes]) -> Iterator[Member]:
         table = pq.ParquetFile(file, buffer_size=16 * 2**20, pre_buffer=False)
@@ -108,11 +108,24 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(error) from None
 
 
-def _read(open_member: Callable[[], IO[bytes]], size: int) -> bytes:
+def _from_tar(archive: Any, member: tarfile.TarInfo) -> bytes:
+    archive.fileobj.seek(member.offset_data)  # extractfile costs more than the read
+    file = archive.extractfile(member) if member.issparse() else archive.fileobj
+    content: bytes = file.read(member.size)
+    if len(content) < member.size:
+        raise EOFError("unexpected end of data")
+    return content
+
+
+def _from_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    with archive.open(member) as file:
+        return file.read(member.file_size)
+
+
+def _read(extract: Callable[[Any, Any], bytes], archive: object, member: object, size: int) -> bytes:
     check_length(size)
     try:
-        with open_member() as member:
-            return member.read(size)
+        return extract(archive, member)
     except Exception as error:
         raise _damage("the member", error) from None
 

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import re
 import subprocess
 import termios
 from contextlib import suppress
@@ -50,7 +51,7 @@ def test_a_terminal_gets_a_bar_that_is_redrawn_and_json_stays_on_standard_output
     with open(screen, "rb", buffering=0) as file, suppress(OSError):  # noqa: PTH123
         while more := file.read(4096):
             shown += more
-    assert b"\r60 images, 0 errors" in shown
+    assert re.search(rb"\r[^\n]*60 images, 0 errors, [\d,.]+/s", shown)
     assert json.loads(done.stdout)["images"] == 60
 
 

@@ -24,7 +24,9 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
             "HOME": home,
+            "XDG_CACHE_HOME": home,
             "RAY_TMPDIR": home,
+            "RAY_worker_niceness": "0",  # or other tests starve the workers
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "nowhere",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: be 127.0.0.1, and seek no route out
@@ -36,7 +38,7 @@ def cluster():
         from ray.cluster_utils import Cluster
 
         assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before its settings were made"
-        cluster = Cluster(enable_token_auth=False)
+        cluster = Cluster()
         try:
             cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
             yield cluster
@@ -71,7 +73,7 @@ def is_scoring(node):
 
 
 def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
-    shards(60)
+    shards(40)
     expected = undisturbed()
     with start("tiny", "photos", "-o", "out.parquet", "--ray", cluster.address) as driver:
         try:

@@ -24,6 +24,7 @@ from tests.batch.support import (
     tar,
     undisturbed,
     wait_until,
+    writable_bucket,
 )
 from tests.support import json_lines
 
@@ -43,7 +44,7 @@ def s3(s3_server):
 
 @pytest.fixture(scope="module")
 def shared_bucket(s3_server):
-    return s3_server.new_bucket()
+    return writable_bucket(s3_server)
 
 
 @pytest.fixture
@@ -176,7 +177,7 @@ def test_a_lasting_fault_stops_the_job_resumably(s3, place, proxy, fault, error)
     photos = fill("photos", 300)
     upload(s3, place, photos)
     proxy.fault = lambda request: fault if b"000299.png" in request else None
-    with pytest.raises(error, match="000299.png.*the same command carries it on"):
+    with pytest.raises(error, match=r"000299.png.*the same command carries it on"):
         score(f"{place}/photos")
     assert not Path("out.parquet").exists()
 
