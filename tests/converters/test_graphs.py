@@ -62,7 +62,9 @@ def narrowed(name):
 
 def registered(registry, name, options=None, narrow=False):
     manifest = manifest_for(name, 125 if narrow else None, options)
-    network = unsettle_batch_norms(narrowed(name) if narrow else untrained_network(manifest))
+    network = narrowed(name) if narrow else untrained_network(manifest)
+    if name not in {"plain44-cifar", "plain56-cifar", "plain110-cifar"}:  # where the image would fade away
+        unsettle_batch_norms(network)
     return network, register_network(registry, name, network, manifest)
 
 
