@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from cnnreg.converters.catalogue import DataSet
-from cnnreg.errors import InputError, listing
+from cnnreg.errors import InputError
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
@@ -46,18 +46,21 @@ def read_labels(path: Path) -> tuple[str, ...]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{path} must be a list of class names, in the order of the outputs")
     labels = tuple(name.strip() for name in names if name.strip())
+    if tuple(label.split()[0] for label in labels) == imagenet_synsets():
+        return imagenet_labels()
     if len(labels) < 2:
         raise InputError(f"{path} names fewer than two classes: put one on each line")
-    if repeated := [repr(label) for label, count in Counter(labels).items() if count > 1]:
-        raise InputError(f"{path} repeats {listing(repeated, 3)}: give each class a name of its own")
-    return labels
+    # The usual ImageNet lists have two cranes and two maillots.
+    counts = Counter(labels)
+    return tuple(f"{label} ({index})" if counts[label] > 1 else label for index, label in enumerate(labels))
 
 
 def _in_order(numbering: dict[str, object], path: Path) -> list[object]:
-    """From {"0": "ant"}, or from torchvision's `class_to_idx`, {"ant": 0}."""
+    """From {"0": "ant"}, from Keras's {"0": ["n02219486", "ant"]}, or from `class_to_idx`, {"ant": 0}."""
     if all(isinstance(number, int) for number in numbering.values()):
         numbering = {str(number): name for name, number in numbering.items()}
     try:
-        return [numbering[str(number)] for number in range(len(numbering))]
+        names = [numbering[str(number)] for number in range(len(numbering))]
     except KeyError as missing:
         raise InputError(f"{path} has no class {missing}: classes must be numbered from 0") from None
+    return [" ".join(map(str, name)) if isinstance(name, list) else name for name in names]

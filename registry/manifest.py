@@ -82,3 +82,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def trained(self) -> bool:
         return self.origin.kind != "untrained"
+
+    def aligned(self, grid: Grid) -> Grid:
+        """Where a map's cells belong on the picture.
+
+        Padding can put a score's field off its crop's middle, by 16 pixels in a ResNet. But the network
+        learnt to judge the crop, and its maps fit objects better when they are moved there.
+        """
+        assert self.score_grid is not None
+        shift = (self.preprocessing.crop - 1) / 2 - self.score_grid.centre
+        return Grid(stride=grid.stride, centre=grid.centre + shift)

@@ -34,9 +34,8 @@ def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) 
     task = mapping(_framed(pixels, margin, judge.grey), mapper, outputs=(output,))
     judge.engine.submit([task])
     values = task.future.result().outputs[0][index]
-    grid = manifest.class_grid or manifest.score_grid
-    # Padding can put a score's field off the middle of its crop, which is what the network learnt to judge.
-    first = grid.centre + (judge.crop - 1) / 2 - manifest.score_grid.centre - margin
+    grid = manifest.aligned(manifest.class_grid or manifest.score_grid)
+    first = grid.centre - margin
     ys, xs = (first + grid.stride * np.arange(cells, dtype=float) for cells in values.shape)
     return Heat(pixels, ys, xs, values)
 

@@ -63,6 +63,7 @@ async def score_map(
         raise maps
     (logits,), grid = maps.outputs, version.manifest.score_grid
     assert grid is not None
+    grid = version.manifest.aligned(grid)
     classes = np.argsort(-logits.mean(axis=(1, 2)), kind="stable")[:top] if top else np.arange(len(logits))
     return ScoreMap(
         model=str(version),

@@ -1,4 +1,5 @@
 import argparse
+import json
 import tarfile
 from pathlib import Path
 
@@ -168,7 +169,6 @@ def test_labels_as_users_save_them(tmp_path, filename, content):
     ("filename", "content", "message"),
     [
         ("l.txt", b"ant,bee", "fewer than two"),
-        ("l.txt", b"ant\nbee\nant", "repeats 'ant'"),
         ("l.txt", "ant\nbee".encode("utf-16"), "UTF-8"),
         ("l.json", b'{"1": "ant", "2": "bee"}', "numbered from 0"),
         ("l.json", b"[[1]]", "list of class names"),
@@ -178,3 +178,15 @@ def test_unusable_labels_say_why(tmp_path, filename, content, message):
     (tmp_path / filename).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_labels(tmp_path / filename)
+
+
+def test_the_usual_imagenet_label_files_are_read(tmp_path):
+    ids = imagenet_synsets()
+    (tmp_path / "synset.txt").write_text("".join(f"{each} one name, another\n" for each in ids))
+    (tmp_path / "keras.json").write_text(
+        json.dumps({index: [each, "name"] for index, each in enumerate(ids)})
+    )
+    for name in ("synset.txt", "keras.json"):
+        assert read_labels(tmp_path / name)[281] == "tabby"
+    (tmp_path / "repeats.txt").write_text("crane\nant\ncrane\n")
+    assert read_labels(tmp_path / "repeats.txt") == ("crane (0)", "ant", "crane (2)")
