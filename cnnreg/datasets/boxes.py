@@ -1,6 +1,5 @@
 """A CSV of boxes: a row for each object, with its file, class and corners."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -150,7 +149,7 @@ def _source(path: Path, row: Row, where: str) -> str:
     source = beside(str(path.parent), row.path)
     if not (is_image_name(source) or Path(source).is_file()):
         raise InputError(f"{where}: {row.path!r} is not an image file; correct or remove the line")
-    return os.path.normpath(source)
+    return str(Path(source))
 
 
 def _corners(cells: Sequence[str], sized: bool, where: str) -> Corners:

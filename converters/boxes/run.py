@@ -3,7 +3,6 @@
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,11 +60,11 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
     registry.check_labels(name, manifest.labels)
     registry.check_writable()
     scenes = open_boxes(job.boxes)
-    labels = _detector_labels(scenes, manifest) if job.detect else manifest.labels
+    labels = _labels(scenes, manifest, job.detect)
     examples = survey(scenes, labels, manifest.synsets if labels == manifest.labels else (), remark)
     examples.sort(key=lambda example: example.digest)
     crop = manifest.preprocessing.crop
-    scales = tuple(sorted(set(job.scales))) or usual_scales(examples, crop)
+    scales = tuple(sorted(set(job.scales))) or usual_scales(examples, crop, job.detect)
     network = load_network(registry, parent)
     fingerprint = _fingerprint(job, labels, scales, examples)
     if existing := registry.find(name, fingerprint):
@@ -109,22 +108,26 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
         return registry.register(name, _manifest(job, settings, fingerprint), files)
 
 
-def usual_scales(examples: Sequence[Example], crop: int) -> tuple[int, ...]:
+def usual_scales(examples: Sequence[Example], crop: int, detect: bool) -> tuple[int, ...]:
     """The short sides at which the larger and the smaller half of the objects suit the network's window."""
     sizes = [np.sqrt((sides(each.boxes) * each.size).prod(-1)) / min(each.size) for each in examples]
+    if not detect:  # a regressor need only find each image's main object
+        sizes = [np.sort(each)[-1:] for each in sizes]
     ideal = _FILL * crop / np.quantile(np.concatenate(sizes), (0.75, 0.25))
     step = max(1, crop // 7)
     return tuple(sorted({int(np.clip(step * round(scale / step), crop, MAX_SCALE)) for scale in ideal}))
 
 
-def _detector_labels(scenes: Sequence[Scene], manifest: Manifest) -> tuple[str, ...]:
-    """The data's own classes; in the version's order and spelling, if they are the version's very classes."""
+def _labels(scenes: Sequence[Scene], manifest: Manifest, detect: bool) -> tuple[str, ...]:
+    """A regressor has the version's classes. A detector has the data's, unless those are the very same."""
     samples = [sample for scene in scenes for sample in scene.samples]
-    labels = class_names(samples)
-    with suppress(InputError):
-        if len(set(match_classes(samples, manifest.labels, manifest.synsets))) == len(manifest.labels):
-            return manifest.labels
-    return labels
+    try:
+        matched = set(match_classes(samples, manifest.labels, manifest.synsets))
+    except InputError as error:
+        if not detect:
+            raise InputError(f"{error}, or add --detect to learn classes of your own") from None
+        matched = set()
+    return class_names(samples) if detect and len(matched) < len(manifest.labels) else manifest.labels
 
 
 def _collect(

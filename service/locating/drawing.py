@@ -13,7 +13,7 @@ from cnnreg.tables import is_image_name
 
 # Okabe and Ito's colours, which colour-blind eyes tell apart; black text shows on each of these.
 _COLOURS = ("#f0e442", "#56b4e9", "#e69f00", "#2fc79e", "#e092bd", "#ffffff")
-_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+_FORMATS = (".png", ".jpg", ".jpeg")
 _SMALLEST_PICTURE = 200
 # The runners-up among a version's guesses mostly frame the same object, and would only hide the best.
 _FAINTEST_SHARE = 0.1
@@ -63,7 +63,7 @@ def draw(image: bytes, boxes: Sequence[Box]) -> Image.Image:
         pen.rectangle(frame, outline=colours[box.index], width=size // 6)
     taken: list[Area] = []
     for box in shown:
-        text = f" {' '.join(box.label.split())[:_LONGEST_LABEL]} {box.probability:.0%} "
+        text = f" {' '.join(box.label.split())[:_LONGEST_LABEL]}: {box.probability:.0%} "
         corner = (zoom * box.box[0], zoom * box.box[1])
         taken.append(area := _free_area(corner, (font.getlength(text), 1.25 * size), picture.size, taken))
         pen.rectangle(area, fill=colours[box.index])

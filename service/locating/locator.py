@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -21,10 +22,11 @@ from cnnreg.service.inference.engine import Engine, Files, Program, Task
 from cnnreg.service.inference.programs import size_of
 from cnnreg.service.inference.protocols import check_scales
 from cnnreg.service.inference.streaming import stream
+from cnnreg.service.inference.views import Size
 from cnnreg.service.locating.boxes import Found, sides
 from cnnreg.service.locating.class_maps import class_map_boxes
 from cnnreg.service.locating.head import head_of
-from cnnreg.service.locating.merging import detected_boxes, regressed_boxes
+from cnnreg.service.locating.merging import detected_boxes, regressed_boxes, without_rivals
 from cnnreg.service.locating.scanning import Scan, Scanner
 
 CLASS_MAP, REGRESSOR, DETECTOR = "class-map", "regressor", "detector"
@@ -102,13 +104,18 @@ class BoxModel:
         top = selection.top or (DETECTIONS if detects else GUESSES)
         threshold = DETECTION_THRESHOLD * detects if selection.threshold is None else selection.threshold
         scan, views = yield from self._scanner.scan(size)
-        boxes = []
-        for label, confidence, shares in sorted(self._find(scan, top), key=lambda found: -found.confidence):
+        found = (each for each in self._find(scan, top) if each.confidence >= threshold)
+        ranked: Iterable[Found] = sorted(found, key=lambda each: -each.confidence)
+        if detects and threshold:
+            ranked = without_rivals(ranked)
+        return Located(list(islice(self._in_pixels(ranked, size), top)), views)
+
+    def _in_pixels(self, found: Iterable[Found], size: Size) -> Iterator[Box]:
+        for label, confidence, shares in found:
             corners = np.round(shares * (size[::-1] * 2), 1)
-            if confidence >= threshold and sides(corners).all():
+            if sides(corners).all():
                 probability = float(np.float32(min(confidence, 1)))  # as a server would send it
-                boxes.append(Box(label, self.labels[label], probability, tuple(corners.tolist())))
-        return Located(boxes[:top], views)
+                yield Box(label, self.labels[label], probability, tuple(corners.tolist()))
 
     def _find(self, scan: Scan, top: int) -> list[Found]:
         if self.method == DETECTOR:

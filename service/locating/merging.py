@@ -1,6 +1,6 @@
 """OverFeat's way from a box at every location and scale to a few: merge them, and add up confidence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from cnnreg.service.locating.scanning import Scan, Sheet
 MERGE_BELOW = 0.75
 # A detector's cell votes for a class from this probability up.
 FAINTEST_VOTE = 0.02
+# Boxes of different classes that overlap this much are rival names for one object.
+_RIVAL_OVERLAP = 0.7
 _MOST_VOTES = 20_000
 _MOST_MERGES = 1000
 
@@ -48,6 +50,15 @@ def detected_boxes(scan: Scan) -> list[Found]:
         for box, total in merge(boxes[own], votes[label, own], _MOST_MERGES):
             found.append(Found(label, total / _voters(box, scan["extents"]), box))
     return found
+
+
+def without_rivals(ranked: Iterable[Found]) -> Iterator[Found]:
+    """Each object under its best class only."""
+    kept = np.zeros((0, 4))
+    for found in ranked:
+        if overlap(found.corners, kept).max(initial=0) < _RIVAL_OVERLAP:
+            kept = np.vstack([kept, found.corners])
+            yield found
 
 
 def merge(boxes: Reals, weights: Reals, most: int) -> Iterator[tuple[Reals, float]]:

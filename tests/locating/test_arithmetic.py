@@ -12,9 +12,9 @@ from torchvision.ops import box_iou
 from cnnreg.converters.boxes.fitting import FEWEST_NEGATIVES, class_loss
 from cnnreg.converters.boxes.lessons import targets
 from cnnreg.records import Box
-from cnnreg.service.locating.boxes import overlap
+from cnnreg.service.locating.boxes import Found, overlap
 from cnnreg.service.locating.head import from_extents
-from cnnreg.service.locating.merging import merge
+from cnnreg.service.locating.merging import merge, without_rivals
 from cnnreg.service.locating.metrics import Trial, average_precisions
 
 A, B = (0, 0, 10, 10), (20, 20, 30, 30)
@@ -53,6 +53,12 @@ def test_many_faint_votes_outweigh_one_strong_one():
 def test_merging_loses_no_confidence(votes):
     places, weights = map(np.array, zip(*votes, strict=True))
     assert sum(total for _, total in merge(places, weights, len(votes))) == pytest.approx(weights.sum())
+
+
+def test_an_object_keeps_its_best_class_and_the_objects_inside_it():
+    places = [A, (0, 0, 10, 9), (0, 0, 10, 5), B]
+    ranked = [Found(label, 0.5, np.array(box, float)) for label, box in enumerate(places)]
+    assert [found.label for found in without_rivals(ranked)] == [0, 2, 3]
 
 
 def test_only_the_hardest_background_cells_are_learnt_from():

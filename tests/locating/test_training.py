@@ -135,7 +135,7 @@ def test_evaluate_leaves_out_what_was_trained_on_and_attaches_its_result(
 
 
 def test_what_cannot_be_trained_says_why(registry, parent, detector_job):
-    with pytest.raises(InputError, match="classes that the model lacks"):
+    with pytest.raises(InputError, match=r"classes that the model lacks.*--detect"):
         train_boxes(registry, BoxJob(boxes=detector_job.boxes, parent=parent))
     for name, convolutional, message in [
         ("fixed", False, "one input size"),
