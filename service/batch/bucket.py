@@ -56,7 +56,7 @@ class Bucket(Store):
             options["ContinuationToken"] = page["NextContinuationToken"]
 
     @persistent
-    def _list(self, path: str, **options: Any) -> Any:
+    def _list(self, path: str, /, **options: Any) -> Any:
         return self._call("list_objects_v2", path + "/", key_as="Prefix", **options)
 
     @persistent

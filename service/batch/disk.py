@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -53,9 +54,11 @@ class Disk(Store):
         return descend("", ()) if self.is_folder(folder) else iter(())
 
     @persistent
-    def _names(self, folder: str) -> list[str]:
+    def _names(self, folder: str) -> Iterator[str]:
         with os.scandir(folder) as entries:
-            return sorted(entry.name + "/" * _leads_to_folder(entry) for entry in entries)
+            # They wait as one string, in a fifth of the memory of a list.
+            names = "\0".join(sorted(entry.name + "/" * _leads_to_folder(entry) for entry in entries))
+        return (found[0] for found in re.finditer("[^\0]+", names))
 
     @persistent
     def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
