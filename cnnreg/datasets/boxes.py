@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnreg.datasets.classes import match_classes
-from cnnreg.datasets.reading import _CLASS_COLUMNS, _PARTS, _cell
+from cnnreg.datasets.reading import CLASS_COLUMNS, PARTS, cell_of
 from cnnreg.datasets.samples import Sample
 from cnnreg.errors import InputError, NotFoundError
 from cnnreg.images import probe
@@ -81,7 +81,7 @@ def open_boxes(path: Path, *, for_evaluation: bool = False) -> list[Scene]:
     parts: dict[str, dict[str, Scene]] = {}
     with path.open("rb") as file:
         table = Table(file, str(path))
-        class_column, part_column = table.column(_CLASS_COLUMNS), table.column(["split"])
+        class_column, part_column = table.column(CLASS_COLUMNS), table.column(["split"])
         names, corner_columns = _find_corners(table.header)
         if class_column is None or not names:
             raise InputError(f"{path} must start with a header that names its columns, such as {_HEADER}")
@@ -91,12 +91,12 @@ def open_boxes(path: Path, *, for_evaluation: bool = False) -> list[Scene]:
                 raise InputError(
                     f"{where} has more cells than the header; put quotes around a cell with commas"
                 )
-            part = "train" if part_column is None else _cell(row, part_column).lower()
-            if part not in _PARTS:
+            part = "train" if part_column is None else cell_of(row, part_column).lower()
+            if part not in PARTS:
                 raise InputError(f"{where} has the split {part!r}; use train, val or test")
             source = _source(path, row, where)
-            scene = parts.setdefault(_PARTS[part], {}).setdefault(source, Scene(Sample(source, "")))
-            label, *cells = (_cell(row, column) for column in (class_column, *corner_columns))
+            scene = parts.setdefault(PARTS[part], {}).setdefault(source, Scene(Sample(source, "")))
+            label, *cells = (cell_of(row, column) for column in (class_column, *corner_columns))
             if label and all(cells):
                 scene.objects.setdefault((label, _corners(cells, names == _SIZED, where)), where)
             elif label or any(cells):

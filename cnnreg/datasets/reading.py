@@ -11,12 +11,12 @@ from cnnreg.errors import InputError, NotFoundError, listing
 from cnnreg.images import is_junk
 from cnnreg.tables import Row, Table, beside, is_image_name
 
-_PARTS = {
+PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
 }
-_CLASS_COLUMNS = (
+CLASS_COLUMNS = (
     *("class", "label", "classname", "labelname", "category"),
     *("synset", "wnid", "classid", "classindex", "labelid", "target"),
 )
@@ -47,7 +47,7 @@ def open_images(path: Path) -> list[Sample]:
 def data_name(path: Path) -> str:
     """What to call the data in a record that others will see: "birds" or "birds/test", not its whole path."""
     path = path.resolve()
-    vague = path.stem.lower() in (*_PARTS, "labels")
+    vague = path.stem.lower() in (*PARTS, "labels")
     return _as_text(f"{path.parent.name}/{path.name}" if vague else path.name)
 
 
@@ -84,7 +84,7 @@ def _idx_files(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for file in sorted(folder.iterdir()):
         if (name := IMAGES_FILE.fullmatch(file.name)) and file.is_file():
-            part = _PARTS.get(name["part"].rpartition("-")[2], "train")
+            part = PARTS.get(name["part"].rpartition("-")[2], "train")
             first = found.setdefault(part, file)
             if not first.name.startswith(f"{name['part']}-images"):
                 raise InputError(f"{first} and {file} are different data sets; give each its own folder")
@@ -95,14 +95,14 @@ def _part_entries(folder: Path) -> dict[str, Path]:
     """`train/`, `val/` and `test/`, or CSVs with those names."""
     subfolders = _subfolders(folder)
     found = {
-        _PARTS[entry.name.lower()]: entry
+        PARTS[entry.name.lower()]: entry
         for entry in subfolders
-        if entry.name.lower() in _PARTS and (_subfolders(entry) or _labels_file(entry))
+        if entry.name.lower() in PARTS and (_subfolders(entry) or _labels_file(entry))
     }
-    if len(found) == 1 and any(entry.name.lower() not in _PARTS for entry in subfolders):
+    if len(found) == 1 and any(entry.name.lower() not in PARTS for entry in subfolders):
         found = {}  # "train" beside "bus" and "car" is a class
     tables = (file for file in sorted(folder.iterdir()) if file.suffix.lower() == ".csv")
-    return found | {_PARTS[file.stem.lower()]: file for file in tables if file.stem.lower() in _PARTS}
+    return found | {PARTS[file.stem.lower()]: file for file in tables if file.stem.lower() in PARTS}
 
 
 def _is_clutter(name: str) -> bool:
@@ -127,27 +127,29 @@ def _read_table(path: Path) -> Parts:
     parts: Parts = {}
     with path.open("rb") as file:
         table = Table(file, str(path))
-        class_column, part_column = table.column(_CLASS_COLUMNS), table.column(["split"])
+        class_column, part_column = table.column(CLASS_COLUMNS), table.column(["split"])
         for row in table:
             where = f"{path}, line {row.line}"
             if table.header and any(row.cells[len(table.header) :]):
                 raise InputError(
                     f"{where} has more cells than the header; put quotes around a cell with commas"
                 )
-            label = _only_other_cell(table, row, where) if class_column is None else _cell(row, class_column)
+            label = (
+                _only_other_cell(table, row, where) if class_column is None else cell_of(row, class_column)
+            )
             if not (row.path and label):
                 raise InputError(f"{where} has no {'class' if row.path else 'file'}; fill it in or remove it")
-            part = "train" if part_column is None else _cell(row, part_column).lower()
-            if part not in _PARTS:
+            part = "train" if part_column is None else cell_of(row, part_column).lower()
+            if part not in PARTS:
                 raise InputError(f"{where} has the split {part!r}; use train, val or test")
             source = beside(str(path.parent), row.path)
             if not (is_image_name(source) or Path(source).is_file()):
                 raise InputError(f"{where}: {row.path!r} is not an image file; correct or remove the line")
-            parts.setdefault(_PARTS[part], []).append(Sample(source, label))
+            parts.setdefault(PARTS[part], []).append(Sample(source, label))
     return parts
 
 
-def _cell(row: Row, column: int) -> str:
+def cell_of(row: Row, column: int) -> str:
     return re.sub(r"\s+", " ", row.cells[column]) if column < len(row.cells) else ""
 
 
@@ -156,4 +158,4 @@ def _only_other_cell(table: Table, row: Row, where: str) -> str:
     if len(others) > 1:
         candidates = listing(repr(row.cells[at]) for at in others)
         raise InputError(f"{where}: which of {candidates} is the class? Head the columns 'file' and 'class'")
-    return _cell(row, others[0]) if others else ""
+    return cell_of(row, others[0]) if others else ""

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnreg.errors import NotFoundError
 from cnnreg.registry import Registry, Version
 
 SEEN = "training-images.npy"  # sorted `Sample.digest()`s, the ancestors' included
@@ -16,11 +15,5 @@ def save_seen(digests: Iterable[int], path: Path) -> None:
 
 
 def seen_by(registry: Registry, version: Version) -> set[int]:
-    """Empty for weights trained elsewhere. A quantized copy has seen what its parent saw."""
-    if SEEN in version.manifest.files:
-        return set(np.load(registry.file(version, SEEN)).tolist())
-    try:
-        parent = version.manifest.origin.parent
-        return seen_by(registry, registry.resolve(parent)) if parent else set()
-    except NotFoundError:
-        return set()
+    """Empty for weights trained elsewhere."""
+    return set(np.load(registry.file(version, SEEN)).tolist()) if SEEN in version.manifest.files else set()

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from cnnreg.converters.quantization.graphs import quantize_graph
 from cnnreg.converters.runtime import Graph
 from cnnreg.datasets import Sample, open_images
+from cnnreg.datasets.seen import SEEN
 from cnnreg.errors import ConflictError, InputError
 from cnnreg.images import read_image
 from cnnreg.registry import Registry, Version
@@ -94,7 +95,8 @@ def quantize(
     )
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, CLASSIFIER).write_bytes(quantized)
-        return registry.register(name, manifest, {CLASSIFIER: Path(scratch, CLASSIFIER)}), report
+        seen = {SEEN: registry.file(parent, SEEN)} if SEEN in parent.manifest.files else {}
+        return registry.register(name, manifest, {CLASSIFIER: Path(scratch, CLASSIFIER), **seen}), report
 
 
 def _check_parent(parent: Version) -> None:

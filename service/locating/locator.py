@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-from msgspec.structs import replace
 
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.images import Header
@@ -70,11 +69,8 @@ class BoxModel:
         self.labels = (head and head.labels) or manifest.labels
         self.synsets = manifest.synsets if self.labels == manifest.labels else ()
         crop = manifest.preprocessing.crop
-        # Padding can put a score's field off its crop's middle, by 16 pixels in a ResNet. But the network
-        # learnt to judge the crop, and its maps fit objects better when they are moved there.
-        shift = (crop - 1) / 2 - manifest.score_grid.centre
         own = {"score_map": manifest.score_grid, "class_maps": manifest.class_grid}
-        grids = {name: replace(grid, centre=grid.centre + shift) for name, grid in own.items() if grid}
+        grids = {name: manifest.aligned(grid) for name, grid in own.items() if grid}
         if head:
             self.method, graph, usual = DETECTOR if head.labels else REGRESSOR, BOXES, head.scales
             scores = {} if head.labels else {"score_map": grids["score_map"]}
