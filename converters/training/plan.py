@@ -18,6 +18,7 @@ from cnnreg.registry.manifest import WEIGHTS, Preprocessing
 Mode = Literal["scratch", "grow", "fine-tune", "freeze"]
 
 _GROWN_FROM_VGG_A = ("vgg13", "vgg16c", "vgg16", "vgg19")
+_FROM_SCRATCH_ONLY = ("init", "init_scale", "init_bias", "input", "levels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +66,12 @@ def make_plan(registry: Registry, job: Job) -> Plan:
         options = parent.manifest.network_options
         if any(options.get(option) != value for option, value in job.options.items()):
             raise UsageError(f"{parent} was built with {options}; fine-tuning can't change that")
-    usual = {"freeze": recipes.FROZEN, "fine-tune": recipes.fine_tuning(entry)}.get(mode)
-    recipe = (usual or recipes.from_scratch(entry)).overridden(job.overrides)
+    transfer = {"freeze": recipes.FROZEN, "fine-tune": recipes.fine_tuning(entry)}.get(mode)
+    recipe = (transfer or recipes.from_scratch(entry)).overridden(job.overrides)
+    if transfer and any(getattr(recipe, field) != getattr(transfer, field) for field in _FROM_SCRATCH_ONLY):
+        raise UsageError(
+            f"{parent} brings its own weights and preprocessing; leave init, input and levels unset"
+        )
     _check_recipe(recipe, entry, mode)
 
     labels, synsets = _labels(registry, name, dataset.train, job.data)

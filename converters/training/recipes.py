@@ -25,7 +25,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     hold_out: Annotated[float, Meta(gt=0, lt=1)] = 0.1  # of data that comes undivided
     keep: Literal["last", "best"] = "last"
 
-    init: Literal["gaussian", "uniform", "glorot", "he"] = "he"
+    init: Literal["gaussian", "uniform", "glorot", "he", "he-out"] = "he"
     init_scale: PerLayer = (0.01,)  # the deviation of "gaussian", the bound of "uniform"
     init_bias: PerLayer = (0.0,)
 
@@ -205,7 +205,7 @@ _VGG = replace(
     _ALEXNET,
     epochs=74,
     batch_size=256,
-    init="he",  # the paper's Gaussians shrink the signal at every layer
+    init="he-out",  # the paper's Gaussians shrink the signal at every layer
     init_bias=(0,),
     max_gradient=2,
     input="mean-colour",

@@ -25,7 +25,7 @@ from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.world import World, join
 from cnnreg.datasets import Sample, data_name, split
 from cnnreg.datasets.seen import SEEN, save_seen, seen_by
-from cnnreg.errors import ConflictError, InputError, listing
+from cnnreg.errors import ConflictError, InputError, OverloadedError, listing
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import Manifest, Origin
 
@@ -38,7 +38,11 @@ def train(registry: Registry, job: Job, remark: Remark = lambda _: None) -> Vers
     with join(job.device) as world:
         if world.leads:
             registry.check_writable()
-        return _Run(registry, job, plan, world, remark if world.leads else lambda _: None).finish()
+        try:
+            return _Run(registry, job, plan, world, remark if world.leads else lambda _: None).finish()
+        except torch.OutOfMemoryError:
+            advice = f"--set chunk={max(1, plan.recipe.chunk // 2)}"
+            raise OverloadedError(f"{world.device} ran out of memory; try {advice}") from None
 
 
 class _Run:

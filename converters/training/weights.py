@@ -28,6 +28,10 @@ def initialise(network: Network, recipe: Recipe) -> None:
                 nn.init.normal_(layer.weight, std=0.01)
             case "he":
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            case "he-out" if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=scale)
+            case "he-out":
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
         if layer.bias is not None:
             nn.init.constant_(layer.bias, of_layer(recipe.init_bias, position))
 

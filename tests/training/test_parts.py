@@ -156,7 +156,9 @@ def test_the_loop_is_plain_sgd_with_auxiliary_losses():
     network.preprocess = Normalize((0,) * 3, (1,) * 3)
     reference, images, classes = copy.deepcopy(network), torch.randn(8, 3, 2, 2), torch.arange(8) % 3
     fields = {"epochs": 4, "chunk": 3, "milestones": "0.5", "weight_decay": 0.01, "conv_rate": 0.5}
-    trainer = Trainer(network, PLAIN.overridden({**fields, "auxiliary_weight": 0.3}), 0, CPU)
+    trainer = Trainer(
+        network, PLAIN.overridden({**fields, "auxiliary_weight": 0.3, "max_gradient": 0.5}), 0, CPU
+    )
     trainer.fit(feed(images, classes), feed(images, classes), print)
 
     groups = [
@@ -169,6 +171,7 @@ def test_the_loop_is_plain_sgd_with_auxiliary_losses():
         optimizer.zero_grad()
         features = reference.conv(images).flatten(1)
         (loss(reference.fc(features), classes) + 0.3 * loss(reference.aux(features), classes)).backward()
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
         optimizer.step()
         schedule.step()
     torch.testing.assert_close(network.state_dict(), reference.state_dict())

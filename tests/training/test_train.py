@@ -10,11 +10,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from cnnreg.converters.convert import load_network
 from cnnreg.converters.training.checkpoints import kept_epochs
 from cnnreg.converters.training.plan import Job
 from cnnreg.converters.training.run import train
 from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
-from cnnreg.registry.manifest import CONVOLUTIONAL, WEIGHTS
+from cnnreg.registry.manifest import CONVOLUTIONAL
 from cnnreg.service.evaluation import evaluate
 from tests.support import CNNREG, cnnreg, json_lines, register_tiny
 
@@ -31,7 +32,7 @@ def run(registry, data, network="lenet5", remark=print, overrides=QUICK, **field
 
 
 def weights_of(registry, version):
-    return load_file(registry.file(registry.resolve(str(version)), WEIGHTS))
+    return load_network(registry, registry.resolve(str(version))).state_dict()
 
 
 def assert_served_as_trained(registry, version, data):
@@ -120,6 +121,7 @@ def test_refusals_come_before_any_image_is_read(registry, stripes):
         (UsageError, "add --from", {"freeze": True}),
         (UsageError, "is a lenet5, not a lenet", {"network": "lenet", "parent": "lenet5"}),
         (UsageError, "can't augment", {"parent": "lenet5", "freeze": True, "overrides": {"mirror": True}}),
+        (UsageError, "its own weights", {"parent": "lenet5", "overrides": {"input": "whitened"}}),
         (UsageError, "sides must", {"overrides": {"sides": "8,16"}}),
     ]:
         with pytest.raises(error, match=message):
