@@ -74,6 +74,15 @@ def tiny_graph(weights, convolutional):
     return model
 
 
+def register_broken(registry, name="broken"):
+    """The tiny model with a NaN among its weights."""
+    weights = tiny_weights()
+    weights["head"][2] = np.nan
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(tiny_graph(weights, False), graph := Path(folder, CLASSIFIER))
+        return registry.register(name, register_tiny(registry, "sound").manifest, {CLASSIFIER: graph})
+
+
 def register_tiny(registry, name="tiny", seed=0, labels=LABELS, kind="file", convolutional=True, **fields):
     """Register a real model that takes 32-pixel crops and runs in microseconds."""
     weights = tiny_weights(seed, len(labels))

@@ -20,6 +20,7 @@ from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.classifier import Classifier, Outcome
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.programs import NotFiniteError
 
 # A part ends after this long, which is what a crash costs. The first ones are shorter.
 FIRST_PART_SECONDS, PART_SECONDS = 0.5, 4.0
@@ -107,9 +108,9 @@ class Scorer:
 
     def _row(self, origin: Origin, outcome: Outcome) -> Row:
         record = self._classifier.record(origin.source, outcome, self._settings.top)
-        if isinstance(outcome, InputError):
+        if isinstance(outcome, InputError | NotFiniteError):
             return Row(origin, record, None, None)
-        if isinstance(outcome, CnnregError):  # the device's or the model's fault, not the image's
+        if isinstance(outcome, CnnregError):  # the device's fault, not the image's
             raise UnavailableError(f"{outcome} (at {origin.source!r})")
         return Row(
             origin, record, outcome.probabilities if self._settings.probabilities else None, outcome.features

@@ -173,8 +173,10 @@ def _answer(classifier: Classifier, samples: Sequence[Sample], failures: dict[in
     started = time.perf_counter()
     outcomes = classifier.scores(map(_content, samples))
     for row, outcome in enumerate(tqdm(outcomes, classifier.tta, count, False, unit=" images", disable=None)):
-        if isinstance(outcome, CnnregError):
+        if isinstance(outcome, InputError):
             failures.setdefault(row, f"{samples[row].source}: {outcome}")
+        elif isinstance(outcome, CnnregError):  # leaving it out would flatter the model
+            raise CnnregError(f"{classifier.name} failed on {samples[row].source}: {outcome}")
         else:
             guesses[row] = np.argsort(-outcome.probabilities, kind="stable")[:_TOP]
             confidence[row], views[row] = outcome.probabilities[guesses[row, 0]], outcome.views

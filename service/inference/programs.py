@@ -19,6 +19,10 @@ from cnnreg.service.inference.views import Size, View
 MAX_MAP_PIXELS = 2048 * 2048
 
 
+class NotFiniteError(CnnregError):
+    """The model failed on this image, and will again."""
+
+
 class Scores(NamedTuple):
     probabilities: Floats
     views: int
@@ -113,7 +117,7 @@ def mapping(
     def program() -> Program[Maps]:
         (maps,) = yield [Run(str(mapper.version), mapper.lane, View.whole(size), outputs)]
         for values in maps:
-            _check_finite(values)
+            check_finite(values)
         return Maps(size, maps)
 
     return Task(image, program())
@@ -131,7 +135,7 @@ def warm_up(engine: Engine, model: Model) -> None:
 def softmax(logits: Floats) -> Floats:
     """Over the first axis, which holds the classes."""
     highest = logits.max(axis=0)
-    _check_finite(highest)
+    check_finite(highest)
     powers: Floats = np.exp(logits - highest)
     powers /= powers.sum(axis=0)
     return powers
@@ -187,8 +191,6 @@ def _safe_lead(cast: int, total: int) -> float:
     return 0.6 * (total - cast) / ((total - 1) * math.sqrt(cast))
 
 
-def _check_finite(values: Floats) -> None:
+def check_finite(values: Floats) -> None:
     if not np.isfinite(values).all():
-        raise CnnregError(
-            "the model's scores are not finite; its weights may be damaged or overflow on this device"
-        )
+        raise NotFiniteError("the model's scores are not finite; its weights may be damaged or overflow here")

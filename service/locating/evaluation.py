@@ -91,8 +91,10 @@ def try_on(locator: Locator, examples: Sequence[Example], remark: Remark = lambd
     for example, outcome in zip(
         tqdm(examples, unit=" images", leave=False, disable=None), outcomes, strict=True
     ):
-        if isinstance(outcome, CnnregError):
+        if isinstance(outcome, InputError):
             remark(f"Skipping {example.image.source}: {outcome}")
+        elif isinstance(outcome, CnnregError):
+            raise outcome
         else:
             trials.append(Trial(example.classes, example.boxes * (example.size * 2), outcome.boxes))
     return trials

@@ -6,11 +6,12 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from cnnreg.errors import CnnregError, InputError
+from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Grid
 from cnnreg.service.inference import views
 from cnnreg.service.inference.backend import Floats, Network
 from cnnreg.service.inference.engine import Program, Run
+from cnnreg.service.inference.programs import check_finite
 from cnnreg.service.inference.protocols import Pass, Protocol, input_sizes
 from cnnreg.service.inference.views import Size, View
 from cnnreg.service.locating.boxes import Reals
@@ -85,7 +86,6 @@ def stitch(tiles: Sequence[View], maps: Sequence[Floats], grid: Grid) -> Sheet:
     kept = np.searchsorted(seams, everywhere) == np.arange(len(tiles))[:, None]
     parts = [values.compress(own, axis=1 + along) for values, own in zip(maps, kept, strict=True)]
     values = np.concatenate(parts, axis=1 + along)
-    if not np.isfinite(values).all():
-        raise CnnregError("the model's maps are not finite; its weights may be damaged or overflow here")
+    check_finite(values)
     places[along] = everywhere[kept]
     return Sheet(values, places[0], places[1], canvas, grid.stride)

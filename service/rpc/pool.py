@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
-from cnnreg.errors import CnnregError, NotFoundError, listing
+from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
 from cnnreg.registry import Registry, Route, Summary, Version
 from cnnreg.registry.references import Reference
 from cnnreg.service.inference.backend import Network
@@ -123,7 +123,7 @@ class ModelPool:
             try:
                 loaded[version] = use.load(self._engine, version, self._registry.file)
             except CnnregError as error:
-                if error.status != "INVALID_ARGUMENT":
+                if not isinstance(error, UsageError):
                     metrics.LOAD_FAILURES.labels(str(version), type(error).__name__).inc()
                 raise
         return Served(route, loaded)
@@ -168,7 +168,7 @@ class ModelPool:
                 fresh[key] = self._load(route, key[1])
                 fresh[key].used = old.used
             except CnnregError as error:
-                if error.status != "INVALID_ARGUMENT":
+                if not isinstance(error, UsageError):
                     self._retry_at[route] = time.monotonic() + RETRY_SECONDS
                     log.error("can't load; the old version stays", extra={**details, "error": str(error)})
                     return

@@ -5,18 +5,18 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from PIL import Image
 
+from cnnreg.converters.quantization import quantize
 from cnnreg.datasets import open_dataset
 from cnnreg.datasets.seen import SEEN, save_seen
-from cnnreg.errors import InputError, UsageError
+from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.registry import Registry
-from cnnreg.registry.manifest import CLASSIFIER, Origin
+from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.evaluation import compare, evaluate
 from cnnreg.service.evaluation.report import write_report
 from cnnreg.service.inference.classifier import Classifier
-from tests.support import LABELS, cnnreg, json_lines, picture, register_tiny
+from tests.support import LABELS, cnnreg, json_lines, picture, register_broken, register_tiny
 
 COUNT = 42
 
@@ -79,10 +79,14 @@ def test_two_versions_are_compared_on_the_same_images(registry, data):
     assert (comparison.candidate_top1, comparison.current_top1) == (len(after) / COUNT, len(before) / COUNT)
 
 
+def test_images_that_the_model_fails_on_are_not_skipped(registry, data):
+    with pytest.raises(CnnregError, match=r"failed on .* not finite"):
+        compare(registry, register_broken(registry), registry.resolve("tiny"), data)
+
+
 def test_training_images_are_left_out_under_any_name(registry, data, tmp_path):
     trained = register_trained_on(registry, open_dataset(data).train[:10], tmp_path)
-    copy = replace(trained.manifest, origin=Origin(kind="quantized", parent=str(trained)))
-    registry.register("tiny-int8", copy, {CLASSIFIER: registry.file(trained, CLASSIFIER)})
+    quantize(registry, str(trained), data, min_agreement=0)
     shutil.copy(open_dataset(data).train[0].source, data / "gnu" / "renamed.png")
 
     for reference in ("tiny:2", "tiny-int8", "tiny:1+tiny:2"):

@@ -1,19 +1,17 @@
 import itertools
 
 import numpy as np
-import onnx
 import pytest
 from PIL import Image
 
 from cnnreg import Classifier
 from cnnreg.errors import InputError
 from cnnreg.images import probe
-from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
 from cnnreg.service.inference.cpu import CpuBackend, CpuLane
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.inference.programs import Mapper, mapping
-from tests.support import LABELS, encode, picture, register_tiny, tiny_graph, tiny_weights
+from tests.support import LABELS, encode, picture, register_broken, register_tiny
 
 PHOTOS = [encode(picture(50 + seed, 60, seed), "JPEG") for seed in range(60)]
 
@@ -92,11 +90,8 @@ def test_an_endless_stream_is_read_only_a_little_ahead(classifier, engine):
     assert next(counter) <= engine.backend.window
 
 
-def test_scores_that_are_not_finite_are_an_error(engine, registry, tmp_path):
-    weights = tiny_weights()
-    weights["head"][2] = np.nan
-    onnx.save(tiny_graph(weights, False), tmp_path / "nan")
-    registry.register("nan", register_tiny(registry).manifest, {CLASSIFIER: tmp_path / "nan"})
+def test_scores_that_are_not_finite_are_an_error(engine, registry):
+    register_broken(registry, "nan")
     (record,) = Classifier("nan", registry=registry, engine=engine).classify(PHOTOS[:1])
     assert "not finite" in record.error
 

@@ -15,7 +15,7 @@ from cnnreg.service.inference.engine import Engine
 from cnnreg.service.rpc.pool import ModelPool
 from cnnreg.service.rpc.worker import Classifying
 from tests.serving import Server, eventually
-from tests.support import encode, picture, register_tiny
+from tests.support import encode, picture, register_broken, register_tiny
 
 PHOTOS = [encode(picture(seed=seed)) for seed in range(200)]
 
@@ -90,6 +90,14 @@ def test_a_version_that_fails_to_load_leaves_the_old_one_serving(registry, serve
     assert (line["model"], "missing or altered" in line["error"]) == ("tiny:2", True)
     assert server.metric("cnnreg_load_failures_total", model="tiny:2", reason="IntegrityError") >= 1
     assert answering(client) == answering(client, tta="dense") == "tiny:1"
+
+
+def test_a_version_whose_scores_are_not_finite_is_not_swapped_in(registry, server, client):
+    assert answering(client) == "tiny:1"
+    aliases.move(registry, "tiny@prod", register_broken(registry, "tiny").number)
+    (line, *_) = eventually(lambda: server.events("can't load; the old version stays"))
+    assert "not finite" in line["error"]
+    assert answering(client) == "tiny:1"
 
 
 def test_a_protocol_that_the_new_version_lacks_does_not_block_the_swap(registry, client):
