@@ -1,5 +1,6 @@
 """What the Python API takes as an image."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,7 +13,9 @@ from cnnreg.errors import CnnregError, InputError
 from cnnreg.images import MAX_BYTES, encode_losslessly
 from cnnreg.images.limits import check_length
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[np.uint8]
+ImageLike = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | io.IOBase | Image.Image | NDArray[np.uint8]
+)
 Images = ImageLike | Iterable[ImageLike]
 
 
@@ -31,11 +34,13 @@ def encoded(image: ImageLike) -> bytes:
         data = _read(Path(image))
     elif isinstance(image, bytes | bytearray | memoryview):
         data = bytes(image)
+    elif isinstance(image, io.BufferedIOBase | io.RawIOBase):
+        data = image.read(MAX_BYTES + 1) or b""
     elif isinstance(image, Image.Image | np.ndarray):
         data = encode_losslessly(image)
     else:
         raise InputError(
-            f"a {type(image).__name__} is no image; give a path, bytes, a Pillow image or an array"
+            f"a {type(image).__name__} is no image; give a path, bytes, a file, a Pillow image or an array"
         )
     check_length(len(data))
     return data
@@ -44,7 +49,9 @@ def encoded(image: ImageLike) -> bytes:
 def _several(images: Images) -> Iterable[ImageLike]:
     if isinstance(images, np.ndarray):
         return images if images.ndim == 4 else [images]
-    if isinstance(images, str | bytes | bytearray | memoryview) or not isinstance(images, Iterable):
+    if isinstance(images, str | bytes | bytearray | memoryview | io.IOBase) or not isinstance(
+        images, Iterable
+    ):
         return [images]
     return images
 

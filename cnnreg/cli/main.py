@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import click
 
 from cnnreg.cli import commands
+from cnnreg.cli.output import printable
 from cnnreg.errors import CnnregError
 
 INTERRUPTED = 130
@@ -37,5 +38,5 @@ def main() -> None:
     except click.Abort:
         sys.exit(INTERRUPTED)
     except (CnnregError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(error.exit_code if isinstance(error, CnnregError) else 1)

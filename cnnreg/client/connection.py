@@ -44,7 +44,7 @@ class Connection:
         connections: int = 4,
     ) -> None:
         self._address, self._patience, self._answered = Address.parse(address), patience, False
-        metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         self._call_options = {"timeout": timeout, "metadata": metadata}
         if (certificate is None) != (key is None):
             raise UsageError("a client certificate and its key go together")
@@ -61,6 +61,7 @@ class Connection:
             ("grpc.use_local_subchannel_pool", 1),  # or equal channels would share one connection
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.keepalive_time_ms", 30_000),  # or a host that vanishes would hang its calls
             ("grpc.enable_http_proxy", int(not self._address.is_loopback)),
         ]
         if credentials:

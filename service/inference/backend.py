@@ -38,6 +38,9 @@ class Order(NamedTuple):
 
 
 class Decoder(Station, Protocol):
+    def full_size_pixels(self, order: Order) -> int:
+        """What it holds if it can't decode at reduced size, else zero."""
+
     def decode(self, orders: Sequence[Order]) -> Sequence[Source | CnnregError]: ...
 
 

@@ -7,6 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, Protocol, TypeVar
 
+from cnnreg.errors import ConflictError
+
+CLOSED = "the engine is closed; read its answers before leaving the `with` block"
+
 
 class Station(Protocol):
     """Somewhere that batches run."""
@@ -53,6 +57,8 @@ class Batcher(Generic[StationT, ItemT]):
     def put(self, turn: Turn, entries: Iterable[tuple[StationT, Hashable, int, ItemT]]) -> None:
         """Queue (station, kind, cost, item) entries. Only items of one station and kind share a batch."""
         with self._changed:
+            if self._closed:
+                raise ConflictError(CLOSED)
             finish = max(self._clock, turn.last_finish)
             for station, kind, cost, item in entries:
                 finish += cost
@@ -61,14 +67,16 @@ class Batcher(Generic[StationT, ItemT]):
             turn.last_finish = finish
             self._changed.notify()
 
-    def close(self) -> None:
-        """Let running batches end, and drop the rest."""
+    def close(self) -> list[ItemT]:
+        """Let running batches end, and hand back the rest."""
         with self._changed:
             self._closed = True
+            dropped = [item for queue in self._queues.values() for *_, item in queue]
             self._queues.clear()
             self._changed.notify_all()
         for thread in self._threads:
             thread.join()
+        return dropped
 
     def _work(self) -> None:
         while self._run_one_batch():

@@ -53,6 +53,9 @@ class PillowDecoder:
     def batch_size(self, waiting: int) -> int:
         return 1
 
+    def full_size_pixels(self, order: Order) -> int:
+        return 0
+
     def decode(self, orders: Sequence[Order]) -> Sequence[Any]:
         return [resize_on_cpu(order) for order in orders]
 

@@ -1,7 +1,9 @@
 """Which devices there are, and what `--device` means."""
 
+import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from cnnreg.errors import UnavailableError, UsageError, listing
@@ -11,7 +13,12 @@ _USE_THE_CPU = "pass --device cpu to run without it"
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or fewer under a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def choose_devices(option: str = "auto") -> list[str]:

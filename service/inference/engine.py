@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
-from cnnreg.errors import CnnregError
+from cnnreg.errors import CnnregError, ConflictError
 from cnnreg.images import Header
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import CLASSIFIER
@@ -26,7 +26,7 @@ from cnnreg.service.inference.backend import (
     Pixels,
     Source,
 )
-from cnnreg.service.inference.batcher import Batcher, Turn
+from cnnreg.service.inference.batcher import CLOSED, Batcher, Turn
 from cnnreg.service.inference.views import View
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,6 @@ class Task(Generic[Result]):
         self.runs = next(program)
         self.order = Order(image, {run.view.canvas for run in self.runs})
         self.pixels = _pixels_held(self.order)
-        self.source: Source = None
         self.turn = Turn()
         self.queued = 0.0
         self._outputs: dict[int, Sequence[Floats]] = {}
@@ -100,6 +99,7 @@ class Task(Generic[Result]):
 @dataclass(slots=True)
 class _Slot:
     task: Task[Any]
+    source: Source  # here and not on the task, so that pixels go with an image's last view
     place: int
     run: Run
 
@@ -136,13 +136,15 @@ class Engine:
         entries = []
         for task in tasks:
             task.turn, task.queued = caller.running, time.perf_counter()
-            entries.append((self.backend.decoder_for(task.order.image), None, task.pixels, task))
+            decoder = self.backend.decoder_for(task.order.image)
+            task.pixels = max(task.pixels, decoder.full_size_pixels(task.order))
+            entries.append((decoder, None, task.pixels, task))
         self._decoding.put(caller.decoding, entries)
 
     def close(self) -> None:
         self._pixels.lift()
-        self._decoding.close()
-        self._running.close()
+        dropped = self._decoding.close() + [slot.task for slot in self._running.close()]
+        _fail(dropped, ConflictError(CLOSED))
 
     def __enter__(self) -> Self:
         return self
@@ -162,15 +164,14 @@ class Engine:
                 if isinstance(source, CnnregError):
                     task.fail(source)
                 else:
-                    task.source = source
-                    self._queue_runs(task)
+                    self._queue_runs(task, source)
         except Exception as error:
             _fail(tasks, error)
 
-    def _queue_runs(self, task: Task[Any]) -> None:
+    def _queue_runs(self, task: Task[Any], source: Source) -> None:
         task.queued = time.perf_counter()
         entries = [
-            (run.lane, (run.view.size, run.outputs), run.view.size.area, _Slot(task, place, run))
+            (run.lane, (run.view.size, run.outputs), run.view.size.area, _Slot(task, source, place, run))
             for place, run in enumerate(task.runs)
         ]
         # Later stages don't go to the back of their caller's line, as its answers leave in order.
@@ -180,11 +181,11 @@ class Engine:
     def _run(self, lane: Lane, slots: list[_Slot]) -> None:
         first, started = slots[0], time.perf_counter()
         try:
-            outputs = lane.run([(slot.task.source, slot.run.view) for slot in slots], first.run.outputs)
+            outputs = lane.run([(slot.source, slot.run.view) for slot in slots], first.run.outputs)
             self._report("network", first.run, len(slots), first.task.queued, started)
             for slot, rows in zip(slots, zip(*outputs, strict=True), strict=True):
                 if slot.task.accept(slot.place, rows):
-                    self._queue_runs(slot.task)
+                    self._queue_runs(slot.task, slot.source)
         except Exception as error:
             if isinstance(error, OutOfMemoryError) and (half := len(slots) // 2):
                 self._run(lane, slots[:half])

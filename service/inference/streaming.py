@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
-from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
+from cnnreg.errors import CnnregError, ConflictError, OverloadedError, UnavailableError
 from cnnreg.images import Header, probe
 from cnnreg.service.inference.engine import Caller, Engine, Result, Task
 
@@ -54,7 +54,7 @@ def _outcome(started: Future[Result] | CnnregError) -> Result | CnnregError:
         return started
     try:
         return started.result()
-    except (UnavailableError, OverloadedError):
+    except (UnavailableError, OverloadedError, ConflictError):
         raise
     except CnnregError as error:
         return error

@@ -62,6 +62,7 @@ def _bind(settings: Settings) -> grpc.aio.Server:
         interceptors=[security.TokenGuard(token)] if token else [],
         options=[
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + _ENVELOPE_BYTES),
+            ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # lets clients use keepalive
             ("grpc.so_reuseport", int(settings.frontends > 1)),
         ],
     )

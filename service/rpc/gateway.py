@@ -60,11 +60,11 @@ class Gateway:
                 raise UnavailableError(
                     f"the server is {'stopping' if self.draining else 'restarting'}; try again"
                 )
-            if self._bytes + size > MAX_QUEUED_BYTES:
+            link = min(self._links, key=lambda link: len(link.pending))
+            if max(self._bytes, link.unsent_bytes) + size > MAX_QUEUED_BYTES:
                 raise OverloadedError("the server is full (too many bytes are queued); try again shortly")
             self._bytes, self.requests = self._bytes + size, self.requests + 1
             try:
-                link = min(self._links, key=lambda link: len(link.pending))
                 return await link.call(function, *arguments)  # type: ignore[no-any-return]
             finally:
                 self._bytes, self.requests = self._bytes - size, self.requests - 1

@@ -33,6 +33,11 @@ class Link:
                 return cls(*await asyncio.open_unix_connection(socket, limit=_BUFFER_BYTES))
             await asyncio.sleep(0.02)
 
+    @property
+    def unsent_bytes(self) -> int:
+        """A stalled worker leaves even abandoned requests here."""
+        return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
+
     async def call(self, function: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """Await `function(worker, *arguments)` in the worker. Cancelling this cancels that."""
         number = next(self._numbers)

@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
 from cnnreg.registry import Registry, Route, Summary, Version
 from cnnreg.registry.references import Reference
-from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.backend import Network, OutOfMemoryError
 from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.rpc import metrics
 
@@ -46,7 +47,7 @@ class Served(Generic[LoadedT]):
     used: float = field(default_factory=time.monotonic)
 
     def pick(self, image: bytes) -> LoadedT:
-        return self.loaded[self.route.pick(image)]
+        return self.loaded.get(self.route.pick(image)) or self.loaded[self.route.stable]
 
 
 class ModelPool:
@@ -74,7 +75,7 @@ class ModelPool:
         name = self.route(reference).stable.name
         with self._locks.setdefault(name, threading.Lock()):
             if not (served := self.cached(reference, use)):
-                served = self._served[reference, use] = self._load(self.route(reference), use)
+                served = self._served[reference, use] = self._load_what_works(self.route(reference), use)
                 self._evict()
         return served
 
@@ -114,27 +115,54 @@ class ModelPool:
         return {each.name for each in self._exposed if each == Reference(each.name)}
 
     def _pinned_versions(self) -> set[str]:
-        routes = [self.route(str(each)) for each in self._exposed if each != Reference(each.name)]
-        return {str(version) for route in routes for version in _versions(route)}
+        pinned: set[str] = set()
+        for each in self._exposed:
+            with suppress(NotFoundError):
+                if each != Reference(each.name):
+                    pinned.update(map(str, _versions(self.route(str(each)))))
+        return pinned
+
+    def _load_what_works(self, route: Route, use: Use[LoadedT]) -> Served[LoadedT]:
+        """Without a broken canary, which the follower then keeps trying."""
+        stable = self._load(Route(route.stable), use)
+        with suppress(CnnregError):
+            return self._load(route, use) if route.canary else stable
+        return stable
 
     def _load(self, route: Route, use: Use[LoadedT]) -> Served[LoadedT]:
-        loaded = {}
-        for version in _versions(route):
-            try:
-                loaded[version] = use.load(self._engine, version, self._registry.file)
-            except CnnregError as error:
-                if not isinstance(error, UsageError):
-                    metrics.LOAD_FAILURES.labels(str(version), type(error).__name__).inc()
-                raise
+        loaded = {route.stable: self._load_version(route.stable, use)}
+        if route.canary:
+            with suppress(UsageError):  # a use that doesn't suit the canary stays with the stable version
+                loaded[route.canary] = self._load_version(route.canary, use)
         return Served(route, loaded)
 
+    def _load_version(self, version: Version, use: Use[LoadedT]) -> LoadedT:
+        while True:
+            try:
+                return use.load(self._engine, version, self._registry.file)
+            except UsageError:
+                raise
+            except Exception as error:
+                if not (isinstance(error, OutOfMemoryError) and self._unload_one(sparing=version.name)):
+                    metrics.LOAD_FAILURES.labels(str(version), type(error).__name__).inc()
+                    raise
+
     def _evict(self) -> None:
-        """A graph unloads when the last entry, and the last call, that use it are gone."""
-        entries = sorted(self._served.copy().items(), key=lambda entry: entry[1].used)
-        while len(entries) > 1 and (len(entries) > MAX_ENTRIES or _bytes(entries) > self._budget):
-            key, _ = entries.pop(0)
-            self._served.pop(key, None)
-            log.info("unloaded", extra={"reference": key[0]})
+        while (entries := list(self._served.copy().values()))[1:] and (
+            len(entries) > MAX_ENTRIES or _bytes(entries) > self._budget
+        ):
+            self._unload_one()
+
+    def _unload_one(self, sparing: str | None = None) -> bool:
+        """The least recently used. Its graphs go once no other entry or call uses them."""
+        ages = {
+            key: each.used for key, each in self._served.copy().items() if each.route.stable.name != sparing
+        }
+        if ages:
+            oldest = min(ages, key=ages.__getitem__)
+            self._served.pop(oldest, None)
+            log.info("unloaded", extra={"reference": oldest[0]})
+        return bool(ages)
 
     def _follow(self) -> None:
         while True:
@@ -167,11 +195,12 @@ class ModelPool:
             try:
                 fresh[key] = self._load(route, key[1])
                 fresh[key].used = old.used
-            except CnnregError as error:
-                if not isinstance(error, UsageError):
-                    self._retry_at[route] = time.monotonic() + RETRY_SECONDS
-                    log.error("can't load; the old version stays", extra={**details, "error": str(error)})
-                    return
+            except UsageError:
+                continue
+            except Exception as error:
+                self._retry_at[route] = time.monotonic() + RETRY_SECONDS
+                log.error("can't load; the old version stays", extra={**details, "error": str(error)})
+                return
         self._served.update(fresh)
         # A use that doesn't suit the new version goes, so that its callers learn why.
         for key in stale.keys() - fresh.keys():
@@ -184,10 +213,10 @@ def _versions(route: Route) -> list[Version]:
     return [route.stable, route.canary] if route.canary else [route.stable]
 
 
-def _bytes(entries: Sequence[tuple[object, Served[Loaded]]]) -> int:
+def _bytes(entries: Sequence[Served[Loaded]]) -> int:
     graphs = {
         version.manifest.files[graph]
-        for _, served in entries
+        for served in entries
         for version, loaded in served.loaded.items()
         for graph in loaded.networks
     }

@@ -54,3 +54,4 @@ class Settings:
     security: Security = Security()
     metrics: Address | None = None
     log_level: str = "info"
+    restarted: bool = False  # whether this process replaces one that died

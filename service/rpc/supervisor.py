@@ -36,7 +36,7 @@ class Child:
         self.role, self._orders, self._environment = role, (settings, arguments), environment
         self.start()
 
-    def start(self) -> None:
+    def start(self, *, restarted: bool = False) -> None:
         self.line, theirs = Pipe()
         with theirs:
             command = [
@@ -51,7 +51,8 @@ class Child:
             self.process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], env=self._environment, process_group=0
             )
-        self.line.send(self._orders)
+        settings, arguments = self._orders
+        self.line.send((replace(settings, restarted=restarted), arguments))
         self.started = time.monotonic()
 
     def listen(self) -> str | Exception:
@@ -121,7 +122,7 @@ def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -
                     restarts.inc()
                     child.end(0)
                     time.sleep(max(0, child.started + RESTART_PAUSE_SECONDS - time.monotonic()))
-                    child.start()
+                    child.start(restarted=True)
 
 
 def _speaking(children: Sequence[Child]) -> list[Child]:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 # How many images to probe before letting other calls run.
 _PROBES_AT_ONCE = 16
+_FAULT_GRACE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Worker:
         self.engine = Engine(backend, metrics.EngineMetrics())
         self.pool = ModelPool(settings.registry, self.engine, settings.memory_budget, settings.references)
         self.admission = Admission(views=64 * backend.window, pixels=16 * backend.pixel_budget)
-        self._stop = stop
+        self.faulted, self._stop = False, stop
         self._loading: dict[tuple[str, Use[Any]], asyncio.Future[Served[Any]]] = {}
 
     async def served(self, reference: str, use: Use[LoadedT]) -> Served[LoadedT]:
@@ -137,6 +138,7 @@ class Worker:
 
     def _give_up(self, error: DeviceFaultError) -> None:
         log.error("restarting after a device fault", extra={"error": str(error)})
+        self.faulted = True
         self._stop.set()
 
 
@@ -145,11 +147,16 @@ async def work(
 ) -> None:
     worker = Worker(settings, device, stop)
     for reference in settings.references:
-        await worker.served(reference, Classifying())
+        try:
+            await worker.served(reference, Classifying())
+        except CnnregError as error:
+            if not settings.restarted:
+                raise
+            log.error("can't load; serving the others", extra={"reference": reference, "error": str(error)})
     listener = Listener(worker)
     server = await listener.listen(socket)
     ready(worker.engine.backend.description)
     await stop.wait()
     server.close()
     if listener.calls:
-        await asyncio.wait(listener.calls.values())
+        await asyncio.wait(listener.calls.values(), timeout=_FAULT_GRACE_SECONDS if worker.faulted else None)

@@ -156,29 +156,42 @@ def test_large_batches_are_not_padded_much():
     assert [traffic(lane, size, waiting) for waiting in (10, 33, 130, 200, 900)] == [10, 32, 128, 200, 256]
 
 
-def test_batches_shrink_to_what_fits_in_memory():
-    size, planner = Size(224, 224), Planner(room=100)
-    lane = CudaNetwork(planner, fixed_size=True).lanes([size])[size]
-    assert traffic(lane, size, 900) == 64
-    planner.room = 40
+def test_only_batches_that_fit_in_memory_are_planned():
+    size = Size(224, 224)
+    assert traffic(CudaNetwork(Planner(room=100), fixed_size=True).lanes([size])[size], size, 900) == 64
+
+
+@pytest.mark.parametrize("fixed_size", [True, False])
+def test_a_split_batch_runs_smaller_and_a_passing_shortage_leaves_no_trace(fixed_size):
+    size, planner = Size(224, 224), Planner()
+    lane = CudaNetwork(planner, fixed_size=fixed_size).lanes([size])[size]
+    usual, planner.room = traffic(lane, size, 900), 2
     with pytest.raises(OutOfMemoryError):
         traffic(lane, size, 900)
-    assert traffic(lane, size, 900) == 32
+    assert traffic(lane, size, 1) == 1
+    planner.room = 1000
+    assert traffic(lane, size, 900) == usual
 
 
 @pytest.mark.parametrize(
-    ("message", "meaning"),
+    ("message", "sticks", "meaning"),
     [
-        ("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer", OutOfMemoryError),
-        ("CUDA failure 2: out of memory ; GPU=0", OutOfMemoryError),
-        ("CUDA failure 700: an illegal memory access was encountered", DeviceFaultError),
-        ("CUDNN failure 5000: CUDNN_STATUS_EXECUTION_FAILED", DeviceFaultError),
-        ("cudaErrorLaunchFailure: unspecified launch failure", DeviceFaultError),
-        ("Got invalid dimensions for input: pixels", RuntimeError),
+        (
+            "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer",
+            False,
+            OutOfMemoryError,
+        ),
+        ("CUDA failure 2: out of memory ; GPU=0", False, OutOfMemoryError),
+        ("CUDA failure 700: an illegal memory access was encountered", True, DeviceFaultError),
+        ("CUDNN failure 3000: CUDNN_STATUS_NOT_SUPPORTED", False, RuntimeError),
     ],
 )
-def test_cuda_errors_are_told_apart(message, meaning):
-    with pytest.raises(meaning), explained():
+def test_cuda_errors_are_told_apart(message, sticks, meaning):
+    def synchronize():
+        if sticks:
+            raise RuntimeError(message)
+
+    with pytest.raises(meaning), explained(synchronize):
         raise RuntimeError(message)
 
 

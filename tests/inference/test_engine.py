@@ -1,16 +1,19 @@
+import io
 import itertools
+import weakref
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from cnnreg import Classifier
-from cnnreg.errors import InputError
+from cnnreg.errors import ConflictError, InputError
 from cnnreg.images import probe
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
-from cnnreg.service.inference.cpu import CpuBackend, CpuLane
+from cnnreg.service.inference.cpu import CpuBackend, CpuLane, PillowDecoder
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.inference.programs import Mapper, mapping
+from cnnreg.service.inference.programs import Mapper, Model, classification, mapping
+from tests.serving import eventually
 from tests.support import LABELS, encode, picture, register_broken, register_tiny
 
 PHOTOS = [encode(picture(50 + seed, 60, seed), "JPEG") for seed in range(60)]
@@ -60,6 +63,7 @@ def test_every_form_of_an_image_gives_one_answer(classifier, tmp_path, tolerance
     image = picture()
     image.save(tmp_path / "a.png")
     forms = [tmp_path / "a.png", str(tmp_path / "a.png"), encode(image), image, np.asarray(image)]
+    assert len(list(classifier.classify(io.BytesIO(encode(image))))) == 1
     records = [*classifier.classify(forms), *(next(classifier.classify(form)) for form in forms)]
     assert [record.source for record in records[:3]] == [str(tmp_path / "a.png")] * 2 + ["#2"]
     best = [record.top[0].probability for record in records]
@@ -113,6 +117,32 @@ def test_images_larger_than_the_pixel_budget_go_through_one_at_a_time(registry):
     with Engine(backend) as engine:
         records = Classifier("tiny", registry=registry, engine=engine).classify([*PHOTOS, PHOTOS[0][:-200]])
         assert [record.error is None for record in records] == [True] * len(PHOTOS) + [False]
+
+
+def test_pixels_are_freed_while_their_task_is_still_held(registry, monkeypatch):
+    decode, canvases = PillowDecoder.decode, []
+
+    def watched(decoder, orders):
+        sources = decode(decoder, orders)
+        canvases.extend(weakref.ref(pixels) for source in sources for pixels in source.values())
+        return sources
+
+    monkeypatch.setattr(PillowDecoder, "decode", watched)
+    with Engine(CpuBackend(1)) as engine:
+        task = classification(
+            probe(PHOTOS[0]), [Model(engine, register_tiny(registry), registry.file, "adaptive")]
+        )
+        engine.submit([task])
+        task.future.result()
+        assert eventually(lambda: [canvas() is None for canvas in canvases] == [True])
+
+
+def test_a_closed_classifier_says_so(registry):
+    register_tiny(registry)
+    with Classifier("tiny", registry=registry, device="cpu") as classifier:
+        records = classifier.classify(PHOTOS)
+    with pytest.raises(ConflictError, match="closed"):
+        list(records)
 
 
 class TestDeviceTrouble:

@@ -108,6 +108,24 @@ def test_a_protocol_that_the_new_version_lacks_does_not_block_the_swap(registry,
         answering(client, tta="dense")
 
 
+@pytest.mark.parametrize("flaw", ["crops only", "missing file"])
+def test_a_flawed_canary_does_not_fail_the_stable_versions_callers(registry, client, flaw):
+    canary = register_tiny(registry, seed=4, convolutional=flaw != "crops only")
+    if flaw == "missing file":
+        registry.file(canary, "convolutional.onnx").unlink()
+    aliases.move(registry, "tiny@prod", canary.number, share=50)
+    assert {record.model for record in client.classify("tiny", PHOTOS[:20], tta="dense")} == {"tiny:1"}
+
+
+def test_a_replacement_worker_serves_what_is_left(registry):
+    with Server(registry, "tiny:1", "tiny:3") as server, Client(server.address) as client:
+        assert answering(client, "tiny:3") == "tiny:3"
+        upkeep.delete(registry, "tiny:3")
+        server.children("worker")[0].kill()
+        assert answering(client, "tiny:1") == "tiny:1"
+        assert [each.model for each in client.models()] == ["tiny:1"]
+
+
 def test_new_names_appear_and_deleted_versions_go(registry, client):
     register_tiny(registry, "later")
     assert answering(client, "later") == "later:1"

@@ -1,7 +1,11 @@
 """The calls into CUDA: nvImageCodec decodes, a CuPy kernel cuts views, and ONNX Runtime runs them."""
 
+import importlib
+import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,7 +17,6 @@ import onnx
 import onnxruntime as ort
 from cupyx import jit
 from numpy.typing import NDArray
-from nvidia import nvimgcodec
 
 from cnnreg.errors import CnnregError, ConflictError
 from cnnreg.images import Header
@@ -32,7 +35,8 @@ Rasters = Mapping[Size, Raster]
 # The most pixels in a JPEG, and how many such the GPU decodes in one call. Larger ones go to Pillow.
 JPEG_BATCHES = ((1_000_000, 256), (16_000_000, 16), (64_000_000, 4))
 BLOCK = Size(8, 32)
-_cut_views = jit.rawkernel()(cut_views)
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # CuPy calls its JIT experimental
+    _cut_views = jit.rawkernel()(cut_views)
 
 
 class Gpu(threading.local):
@@ -42,6 +46,9 @@ class Gpu(threading.local):
         self.index = index
         cp.cuda.Device(index).use()
         self.stream = cp.cuda.Stream(non_blocking=True)
+
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self.stream.synchronize)
 
     def upload(self, canvases: Mapping[Size, Pixels] | CnnregError) -> Rasters | CnnregError:
         if isinstance(canvases, CnnregError):
@@ -73,8 +80,20 @@ class UploadingDecoder(PillowDecoder):
 
     def decode(self, orders: Sequence[Order]) -> Sequence[Rasters | CnnregError]:
         canvases = super().decode(orders)
-        with explained():
+        with self._gpu.explained():
             return [self._gpu.upload(each) for each in canvases]
+
+
+def _import_quietly(module: str) -> Any:
+    """nvImageCodec prints an error for each of its optional decoders, which we neither install nor use."""
+    standard_error = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            return importlib.import_module(module)
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)
 
 
 class Codecs:
@@ -83,6 +102,7 @@ class Codecs:
     count = 2
 
     def __init__(self, index: int) -> None:
+        nvimgcodec = _import_quietly("nvidia.nvimgcodec")
         self._as_stored = nvimgcodec.DecodeParams(apply_exif_orientation=False)
         self._idle: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         for _ in range(self.count):
@@ -113,8 +133,12 @@ class JpegDecoder:
     def batch_size(self, waiting: int) -> int:
         return min(waiting, self._capacity)
 
+    def full_size_pixels(self, order: Order) -> int:
+        header = cast(Header, order.image)
+        return header.width * header.height
+
     def decode(self, orders: Sequence[Order]) -> Sequence[Rasters | CnnregError]:
-        with explained(), cp.cuda.Device(self._gpu.index):
+        with self._gpu.explained(), cp.cuda.Device(self._gpu.index):
             headers = [cast(Header, order.image) for order in orders]
             rasters = self._whole_rasters(headers, self._codecs.decode([header.data for header in headers]))
             # Pillow reads what the GPU couldn't, or gives the same error as on a CPU.
@@ -152,12 +176,13 @@ class CudaSession:
             "arena_extend_strategy": "kSameAsRequested",  # sessions share the GPU
         }
         self._gpu, self._lock = gpu, threading.Lock()
-        self._session = open_session(graph, "CUDAExecutionProvider", settings, threads=1)
+        with gpu.explained():
+            self._session = open_session(graph, "CUDAExecutionProvider", settings, threads=1)
 
     def run(
         self, views: Sequence[tuple[Rasters, View]], rows: int, size: Size, outputs: Sequence[str]
     ) -> Sequence[Floats]:
-        with explained():
+        with self._gpu.explained():
             batch = self._gpu.cut(views, rows, size)
             binding = self._session.io_binding()
             binding.bind_input("pixels", "cuda", self._gpu.index, np.uint8, batch.shape, batch.data.ptr)
@@ -170,7 +195,7 @@ class CudaSession:
     def run_tensors(
         self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> Sequence[NDArray[Any]]:
-        with explained(), self._lock:
+        with self._gpu.explained(), self._lock:
             return self._session.run(outputs, inputs)  # type: ignore[no-any-return]
 
 

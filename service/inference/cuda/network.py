@@ -51,19 +51,11 @@ class CudaLane:
         return max((rows for rows in self._batches if rows <= waiting), default=waiting)
 
     def run(self, views: Sequence[tuple[Source, View]], outputs: Sequence[str]) -> Sequence[Floats]:
-        rows = self._padded(len(views))
-        if rows < len(views):
-            raise OutOfMemoryError("the GPU has no memory for a batch this large")
-        try:
-            results = self._session.run(views, rows, views[0][1].size, outputs)
-        except OutOfMemoryError:
-            self._batches = [smaller for smaller in self._batches if smaller < rows] or self._batches
-            raise
+        results = self._session.run(views, self._padded(len(views)), views[0][1].size, outputs)
         return [result[: len(views)] for result in results]
 
     def _padded(self, count: int) -> int:
-        batches = self._batches
-        return next((rows for rows in batches if rows >= count), batches[-1])
+        return next((rows for rows in self._batches if rows >= count), self._batches[-1])
 
 
 class CudaNetwork:
@@ -78,7 +70,7 @@ class CudaNetwork:
     def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
         lanes = {size: lane for size in sizes if (lane := self._lanes.get(size))}
         missing = sorted(set(sizes) - set(lanes))
-        per_session = SHAPES_PER_SESSION // (len(CROP_BATCHES) if self._fixed_size else 1)
+        per_session = SHAPES_PER_SESSION // (len(CROP_BATCHES) if self._fixed_size else 2)
         for first in range(0, len(missing), per_session):
             # Fusing biases is worth its slow planning only for the one hot size.
             session = self._sessions.open(fuse=self._fixed_size)
@@ -103,7 +95,7 @@ class CudaNetwork:
         """Run each batch size once, and return those that fit in memory."""
         whole = min(16, max(2, WHOLE_IMAGE_BATCH_PIXELS // size.area // 2 * 2))
         planned: list[int] = []
-        for rows in CROP_BATCHES if self._fixed_size else (whole,):
+        for rows in CROP_BATCHES if self._fixed_size else sorted({2, whole}):
             try:
                 session.run([], rows, size, self._sessions.outputs[:1])
             except OutOfMemoryError:
