@@ -18,8 +18,9 @@ from cnnreg.service.inference.views import Size, View
 Canvases = Mapping[Size, Pixels]
 
 # Larger batches fall out of the cache, and keep other callers waiting.
-BATCH_PIXELS = 8 * 224 * 224
+BATCH_PIXELS_PER_CORE = 3 * 224 * 224
 MAX_BATCH = 64
+CORES_PER_BATCH = 4
 
 
 def resize_on_cpu(order: Order) -> Canvases | CnnregError:
@@ -60,6 +61,10 @@ class PillowDecoder:
         return [resize_on_cpu(order) for order in orders]
 
 
+def _batches_at_once(cores: int) -> int:
+    return max(1, cores // CORES_PER_BATCH)
+
+
 class CpuLane:
     def __init__(self, network: "CpuNetwork", capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
@@ -74,13 +79,15 @@ class CpuLane:
 
 class CpuNetwork:
     def __init__(self, graph: Path, cores: int) -> None:
-        self._cores = cores
-        self._session = open_session(graph, "CPUExecutionProvider", {}, cores)
+        self._depth = _batches_at_once(cores)
+        self._batch_pixels = BATCH_PIXELS_PER_CORE * cores // self._depth
+        # Each batch brings its own thread and shares the session's others: one for each core in all.
+        self._session = open_session(graph, "CPUExecutionProvider", {}, cores - self._depth + 1)
         self.outputs: Collection[str] = [output.name for output in self._session.get_outputs()]
 
     def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
-        capacities = {size: min(MAX_BATCH, max(1, BATCH_PIXELS // size.area)) for size in sizes}
-        return {size: CpuLane(self, capacity, self._cores) for size, capacity in capacities.items()}
+        capacities = {size: min(MAX_BATCH, max(1, self._batch_pixels // size.area)) for size in sizes}
+        return {size: CpuLane(self, capacity, self._depth) for size, capacity in capacities.items()}
 
     def lane_for_any_size(self) -> Lane:
         return CpuLane(self, capacity=1, depth=1)
@@ -94,7 +101,8 @@ class CpuNetwork:
 class CpuBackend:
     def __init__(self, cores: int) -> None:
         self.description = f"cpu ({cores} {'core' if cores == 1 else 'cores'})"
-        self.decode_threads = self.network_threads = self._cores = cores
+        self.decode_threads = self._cores = cores
+        self.network_threads = _batches_at_once(cores) + 1  # so that a slow model doesn't hold up another
         self.window = 32 * cores
         self.pixel_budget = 64_000_000 * cores
         self._decoder = PillowDecoder(cores)
