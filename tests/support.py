@@ -43,7 +43,7 @@ def encode(image, format="PNG", **options):
     return file.getvalue()
 
 
-def tiny_weights(seed=0, classes=len(LABELS)):
+def tiny_weights(seed=0, classes=7):
     """Of a two-layer network: 8 filters of 4×4 at stride 4, ReLU, then a head of 8×8 cells."""
     random = np.random.default_rng(seed)
     return {
