@@ -12,9 +12,15 @@ from typing import IO, NamedTuple
 from cnnreg.errors import InputError
 from cnnreg.images import EXTENSIONS, is_junk
 
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
+
 _SUFFIX = f"(?:{'|'.join(map(re.escape, sorted(EXTENSIONS)))})"
 _IMAGE_NAME = re.compile(_SUFFIX + r"\Z", re.IGNORECASE)
-_IMAGE_CELL = re.compile(_SUFFIX + r'(?:"?\s*?(?P<separator>[,;\t|])|"?\s*$|"?(?P<space> ))', re.IGNORECASE)
+_IMAGE_CELL = re.compile(
+    rf'{_SUFFIX}"?(?:\s*?(?P<separator>[,;\t|])|\s*$)|(?<![\s*]){_SUFFIX}"?(?P<space> )', re.IGNORECASE
+)
+_SHARD_ENDING = re.compile(rf'(?:{"|".join(map(re.escape, SHARD_SUFFIXES))})(?=[\s",;|]|$)', re.IGNORECASE)
+_BARE_PATH = re.compile(r"(?=.*[A-Za-z])\S*[/\\]\S*")  # not a title, nor a date
 _PATH_COLUMNS = (
     *("filepath", "imagepath", "imgpath", "path", "file", "filename"),
     *("imagefile", "imagename", "image", "img", "photo", "source", "uri", "url"),
@@ -78,12 +84,16 @@ class Table:
 
     def _find_layout(self, lines: Sequence[str]) -> tuple[int, int]:
         """Set the separator and header; return the first line of data and the column of paths."""
+        if not any(map(_IMAGE_CELL.search, lines)):  # then shards show the layout, as images would
+            lines = [_SHARD_ENDING.sub(".jpg", line) for line in lines]
         first = next((at for at, line in enumerate(lines) if _IMAGE_CELL.search(line)), len(lines))
         for at in reversed(range(first)):
             separator = max(_SEPARATORS, key=lines[at].count)
             cells = _split(lines[at], separator)
             column = _find_column(cells, _PATH_COLUMNS)
             images = _image_columns(lines[first : first + 1], separator)
+            if column is None and images and _is_row(lines[at], separator, images[0]):
+                continue
             if len(cells) > 1 and images and column not in images and _heads(cells, lines[first], separator):
                 column = images[0]
             if column is not None:
@@ -96,7 +106,8 @@ class Table:
         if found["separator"] or not _IMAGE_NAME.search(lines[first].strip().rstrip('"')):
             self._separator = found["separator"] or found["space"]
         images = _image_columns([lines[first]], self._separator) if self._separator else []
-        return first, images[0] if images else 0
+        column = images[0] if images else 0
+        return next((at for at in range(first) if _is_row(lines[at], self._separator, column)), first), column
 
     def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
         if self._separator is None:
@@ -133,6 +144,12 @@ def _image_columns(lines: Collection[str], separator: str) -> list[int]:
 def _heads(cells: Sequence[str], first_row: str, separator: str) -> bool:
     """Whether `cells` fit as a header, in whatever language. A title fills one cell; a header, several."""
     return len(cells) == len(_split(first_row, separator)) and sum(map(bool, cells)) > 1
+
+
+def _is_row(line: str, separator: str | None, column: int) -> bool:
+    """Whether a line above the first image names a shard or another file, and so is no title or header."""
+    cells = _split(line, separator)[column : column + 1] if separator else [line.strip().strip('"')]
+    return any(cell.lower().endswith(SHARD_SUFFIXES) or _BARE_PATH.fullmatch(cell) for cell in cells)
 
 
 def _is_comment(cells: Sequence[str]) -> bool:

@@ -13,9 +13,8 @@ from cnnreg.errors import CnnregError, InputError, UsageError, listing
 from cnnreg.images import is_junk
 from cnnreg.images.limits import check_length
 from cnnreg.service.batch.storage import describe, store_for
-from cnnreg.tables import is_image_name
+from cnnreg.tables import SHARD_SUFFIXES, is_image_name
 
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
 _IMAGE_COLUMNS = ("image.bytes", "image", "img.bytes", "img", "jpg", "bytes", "content", "data")
 _NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
 
@@ -24,7 +23,7 @@ Member = tuple[str, Callable[[], bytes]]
 
 
 def is_shard(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name.lower().endswith(SHARD_SUFFIXES)
 
 
 class Shard:

@@ -21,6 +21,9 @@ def paths(text):
         "a b.jpg\rd/c.PNG\r",
         '"a b.jpg"\n  d/c.PNG  \n',
         "My photos, 2024\n\na b.jpg\nd/c.PNG\n",
+        "All the .jpg files\npath\na b.jpg\nd/c.PNG\n",
+        "Cats/dogs;;\nfile/path;class;\na b.jpg;cat;\nd/c.PNG;dog;\n",
+        "01/02/2024\na b.jpg\nd/c.PNG\n",
         "# made by find\na b.jpg\n# more\nd/c.PNG\n",
         "path\na b.jpg\nd/c.PNG\n",
         "a b.jpg,cat\nd/c.PNG,dog\n",
@@ -43,6 +46,27 @@ def test_lists_as_people_save_them(text):
 )
 def test_a_plain_list_keeps_whole_lines(names):
     assert paths("\n".join(names)) == names
+
+
+@pytest.mark.parametrize("first", ["a b.tar", "s3://bucket/0.tar.gz", "d/3f9a"])
+@pytest.mark.parametrize("row", ["{}\n", "{},7\n"])
+def test_rows_above_the_first_image_are_not_taken_for_titles(first, row):
+    names = [first, "b.ZIP", "c.jpg"]
+    assert paths("My photos\n" + "".join(map(row.format, names))) == names
+    assert paths("id,path\n" + "".join(f"1,{name}\n" for name in names)) == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.tar\nb.tar.gz",
+        "Shards\n\na.tar\nb.tar.gz\n",
+        "a.tar,10\nb.tar.gz,12\n",
+        "images;shard\r\n10;a.tar\r\n12;b.tar.gz\r\n",
+    ],
+)
+def test_lists_of_shards_have_the_same_layouts(text):
+    assert paths(text) == ["a.tar", "b.tar.gz"]
 
 
 @given(
