@@ -171,7 +171,7 @@ class _Run:
         raise self._drop_failing_parts()
 
     def _too_many_errors(self, at_least: int) -> bool:
-        rows = self.progress.scored + self.progress.resumed
+        rows = self.progress.done  # kept rows too, or one bad new image would stop every update
         return rows >= at_least and self.progress.all_errors / rows > self.request.max_error_rate
 
     def _drop_failing_parts(self) -> InputError:
@@ -182,7 +182,7 @@ class _Run:
         for part in failing:
             parts.remove(part)
         return InputError(
-            f"{progress.all_errors:,} of {progress.scored + progress.resumed:,} images failed, which is over "
+            f"{progress.all_errors:,} of {progress.done:,} images failed, which is over "
             f"--max-error-rate {limit:g}"
             + "".join(f" ({row['source']!r}: {row['error']})" for row in rows[:1])
         )

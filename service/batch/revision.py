@@ -43,9 +43,7 @@ class Revision:
             if self._update:
                 self._append(file.name for file in batch)
             else:
-                failing = [file for file in batch if self._failures(file)]
-                progress.kept += len(batch) - len(failing)
-                batch = failing
+                batch = list(self._failing(batch, progress))
             for file, stamp in zip(batch, _stamps(batch), strict=True):
                 if wanted := self._judge(file, stamp, progress):
                     yield wanted
@@ -72,6 +70,15 @@ class Revision:
         again = self._failures(file) if self._retry_errors and failed else frozenset()
         progress.kept += rows - len(again)
         return Wanted(file, again) if again else None
+
+    def _failing(self, files: list[File], progress: Progress) -> Iterator[File]:
+        query = "SELECT count(*), max(failed) FROM rows WHERE file = ?"
+        for file in files:
+            rows, failed = self._database.execute(query, [file.name]).fetchone()
+            if failed:
+                yield file
+            else:
+                progress.kept += rows
 
     def _failures(self, file: File) -> frozenset[int]:
         failed = self._database.execute("SELECT member FROM rows WHERE file = ? AND failed", [file.name])

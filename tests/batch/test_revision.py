@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnreg.errors import ConflictError
+from cnnreg.errors import ConflictError, InputError
 from cnnreg.service.batch import outputs
 from tests.batch.support import (
     assert_same,
@@ -100,3 +100,13 @@ def test_update_refuses_other_settings_and_an_edited_output(photos):
     put("out.parquet", b"edited")
     with pytest.raises(ConflictError, match="not as cnnreg wrote it"):
         score(update=True)
+
+
+def test_the_error_rate_of_a_revision_counts_the_rows_that_it_keeps(registry):
+    put("photos/a.tar", tar((f"{number}.png", image(number)) for number in range(20)))
+    score()
+    put("photos/bad.png", b"bad")
+    assert score(update=True, max_error_rate=0.1).errors == 1
+    assert score(retry_errors=True, max_error_rate=0.1).errors == 1
+    with pytest.raises(InputError, match="1 of 21 images failed"):
+        score(retry_errors=True, max_error_rate=0.01)
