@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import pickle
+import re
+import socket
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -21,6 +23,7 @@ from cnnreg.service.batch.units import Unit
 
 _UNITS_PER_ACTOR = 2  # one is read while the other's last images run
 _MOST_CORES_PER_ACTOR = 16
+_CONNECT_SECONDS = 10
 
 Batch = dict[str, Any]
 
@@ -33,6 +36,8 @@ def score_on_ray(
         raise UsageError(
             "Ray Data doesn't work through ray://; run on a node of the cluster, with --ray auto"
         )
+    if address != "auto":
+        _check_listening(address)
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -65,6 +70,19 @@ def score_on_ray(
         raise UnavailableError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         ray.shutdown()
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself tries for a long time, and then blames authentication."""
+    found = re.fullmatch(r"\[?([\w.:-]+)\]?:(\d{1,5})", address)
+    if not found or int(found[2]) > 65535:
+        raise UsageError("--ray takes auto, or the HOST:PORT of the cluster's head, such as head:6379")
+    try:
+        socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UnavailableError(
+            f"no Ray cluster answers at {address}: {describe(error)}; check the address, or start the cluster"
+        ) from None
 
 
 def _configure() -> None:
@@ -100,6 +118,8 @@ def _dataset(units: Iterable[Unit], faults: list[Exception]) -> Any:
     def offer() -> None:
         try:
             for unit in units:
+                if not ray.is_initialized():  # the job has stopped, and a call would start a new cluster
+                    return
                 listed.put(pickle.dumps(unit))
         except Exception as error:
             faults.append(error)

@@ -4,12 +4,14 @@ import json
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed, wait_until
+from tests.servers import free_ports
 from tests.support import cnnreg
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
@@ -107,3 +109,35 @@ def test_an_error_of_a_worker_reaches_the_user_as_one_line(cluster, photos):
     arguments = ["tiny+tiny", "photos", "-o", "out.parquet", "--features", "--ray", cluster.address]
     said = cnnreg("score", *arguments, expect=2).stderr
     assert said.splitlines()[-1] == "Error: an ensemble has no features of its own; name one model"
+
+
+def test_a_wrong_address_is_named_as_the_cause(photos, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    arguments = ["score", "tiny", "photos", "-o", "out.parquet", "--ray"]
+    (port,) = free_ports(1)
+    said = cnnreg(*arguments, f"127.0.0.1:{port}", expect=1).stderr
+    assert f"no Ray cluster answers at 127.0.0.1:{port}: Connection refused" in said
+    assert "HOST:PORT" in cnnreg(*arguments, f"http://127.0.0.1:{port}", expect=2).stderr
+
+
+def test_a_listing_that_outlasts_its_job_starts_no_cluster(cluster, monkeypatch):
+    import ray
+
+    from cnnreg.service.batch.cluster import _dataset
+
+    stopped, starts = threading.Event(), []
+
+    def slow_listing():
+        stopped.wait()
+        yield "unit"
+
+    ray.init(address=cluster.address)
+    try:
+        _dataset(slow_listing(), faults=[])
+    finally:
+        ray.shutdown()
+    monkeypatch.setattr(ray, "init", lambda: starts.append("a cluster"))
+    (listing,) = (thread for thread in threading.enumerate() if thread.name == "listing")
+    stopped.set()
+    listing.join()
+    assert not starts
