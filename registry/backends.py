@@ -76,6 +76,8 @@ class PostgreSQL:
             self.engine = create_engine(self.url, pool_pre_ping=True, pool_timeout=LOCK_SECONDS)
         except ImportError:
             raise UsageError("a PostgreSQL registry needs a driver: pip install 'cnnreg[postgres]'") from None
+        except exc.ArgumentError:
+            raise UsageError(f"the URL of the registry {self} has a bad host or port after its ?") from None
 
     def __str__(self) -> str:
         return str(self._shown)

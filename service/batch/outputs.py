@@ -26,6 +26,8 @@ _GROUP_ROWS, _GROUP_BYTES, _GROUPS_PER_FILE = 16384, 32 * 2**20, 16
 
 class Output:
     def __init__(self, typed: str) -> None:
+        if typed == "-":
+            raise UsageError("a job can't resume on standard output; name a file, such as scores.jsonl")
         self.name, self.path = as_text(typed), locate(typed)
         self.store = store_for(self.path)
         suffix = posixpath.splitext(self.path)[1].lower()

@@ -162,3 +162,9 @@ def test_a_mistaken_command_leaves_nothing_behind(photos, options, message):
     with pytest.raises(UsageError, match=message):
         score(**options)
     assert list(Path().iterdir()) == [Path("photos")]
+
+
+def test_a_dash_does_not_become_a_folder(photos):
+    with pytest.raises(UsageError, match="standard output"):
+        score(output="-")
+    assert not Path("-").exists()

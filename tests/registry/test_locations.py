@@ -123,6 +123,7 @@ def test_a_read_only_registry_can_be_read_and_says_why_it_cannot_be_written(tmp_
         "postgresql://user:x@hunter2@127.0.0.1:{port}/db",
         "postgresql://user:x/hunter2#?@127.0.0.1:{port}/db",
         "postgresql://user:hunter2/db",
+        "postgresql://user:hunter2@127.0.0.1:{port}/db?port=x",
         "postgresql:/user:hunter2@127.0.0.1:{port}/db",
         "user:hunter2@127.0.0.1:{port}/db",
         "'postgresql://user:hunter2@127.0.0.1:{port}/db'",
