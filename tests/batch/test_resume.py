@@ -296,6 +296,18 @@ def test_a_worker_that_dies_stops_the_job_and_the_other_worker(monkeypatch):
     assert [psutil.pid_exists(worker.pid) for worker in workers] == [False, False]
 
 
+def test_workers_end_when_their_parent_is_killed():
+    put("a.png", image(0))
+    Path("list.txt").write_text("a.png\n" * 200_000)
+    with start("tiny", "list.txt", "-o", "out.csv", "--device", "cpu,cpu") as process:
+        try:
+            wait_until(parts)
+            assert len(psutil.Process(process.pid).children()) >= 2
+        finally:
+            process.kill()
+        process.communicate(timeout=60)  # each worker holds the pipe open for as long as it lives
+
+
 @given(st.lists(st.sets(st.integers(1, 19)), min_size=1, max_size=3), st.data())
 def test_overlapping_attempts_at_a_unit_give_each_row_once(attempts, data):
     stored, furthest = [], 0
