@@ -9,13 +9,25 @@ from cnnreg.datasets.samples import Sample
 from cnnreg.errors import InputError, listing
 
 _WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")
+# WordNet's names that would otherwise lead to a namesake among ImageNet's classes, or to none.
+_NAMESAKES = {
+    "Cardigan": ("n02113186", "n02963159"),
+    "Cardigan, Cardigan Welsh corgi": ("n02113186",),
+    "crane": ("n02012849", "n03126707"),
+    "maillot, tank suit": ("n03710721",),
+}
 
 
 def class_names(samples: Iterable[Sample]) -> tuple[str, ...]:
     """Labels for a new model, sorted. "Cat" and "cat" are one class, under its commoner spelling."""
     names: dict[str, str] = {}
     for label, _ in Counter(sample.label for sample in samples).most_common():
-        names.setdefault(_key(label), label)
+        first = names.setdefault(_key(label), label)
+        if len(label) == 1 and first == label.swapcase() != label:  # in an alphabet, case may be the class
+            raise InputError(
+                f"{first!r} and {label!r} would be one class, as letter case doesn't count; "
+                "spell them alike, or name them apart, as upper-a and lower-a"
+            )
     order = sorted(names, key=lambda key: (0, int(key), "") if _is_number(key) else (1, 0, key))
     return tuple(names[key] for key in order)
 
@@ -53,6 +65,7 @@ class _Matcher:
         key = _key(label)
         return (
             self._exact.get(label)
+            or [at for synset in _NAMESAKES.get(_spaced(label), ()) for at in self._synsets.get(synset, ())]
             or self._names.get(key)
             or self._synsets.get(key[:9])
             or self._short_names.get(key.partition(",")[0])
@@ -69,8 +82,12 @@ def _indices(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
 
 def _key(label: str) -> str:
     """Ignore what file systems and spreadsheets change: case, accents' encoding, underscores, "07", "7.0"."""
-    key = " ".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()).rstrip(".")
+    key = _spaced(unicodedata.normalize("NFKC", label).casefold()).rstrip(".")
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(key)) else key
+
+
+def _spaced(label: str) -> str:
+    return " ".join(label.replace("_", " ").split())
 
 
 def _is_number(key: str) -> bool:

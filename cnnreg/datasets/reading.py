@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -67,13 +68,29 @@ def _read(path: Path) -> Parts:
             part: [sample for samples in _read(entry).values() for sample in samples]
             for part, entry in entries.items()
         }
+    classes = {folder: files for folder in _subfolders(path) if (files := list(_image_files(folder)))}
+    if parts := _parts_among(classes):
+        raise InputError(
+            f"{path} seems to be divided ({listing(_as_text(folder.name) for folder in parts)}): name its "
+            "parts train, val and test, each with class folders, or give one part. "
+            "If these are classes, list their images in a CSV"
+        )
     return {
-        "train": [
-            Sample(file, _as_text(folder.name))
-            for folder in _subfolders(path)
-            for file in _image_files(folder)
-        ]
+        "train": [Sample(file, _as_text(folder.name)) for folder, files in classes.items() for file in files]
     }
+
+
+def _parts_among(classes: dict[Path, list[str]]) -> list[Path]:
+    """Parts that would pass for classes: `seg_train` and `seg_test`, or a `train` of class folders."""
+    alike: dict[tuple[str, ...], dict[str, Path]] = defaultdict(dict)
+    for folder, files in classes.items():
+        words = re.findall(r"[^\W\d_]+", folder.name.lower())
+        rest = tuple(word for word in words if word not in PARTS)
+        if part := next((PARTS[word] for word in words if word in PARTS), None):
+            alike[rest][part] = folder
+        if part == "train" and not rest and len(_subfolders(folder)) > 1 and Path(files[0]).parent != folder:
+            return list(classes)
+    return next((list(parts.values()) for parts in alike.values() if len(parts) > 1), [])
 
 
 def _labels_file(folder: Path) -> Path | None:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from cnnreg.converters.labels import imagenet_labels, imagenet_synsets
 from cnnreg.datasets import Sample, class_names, match_classes, open_dataset, open_images, split
 from cnnreg.errors import InputError, NotFoundError
 
@@ -48,6 +49,32 @@ def test_divided_folders(tmp_path):
 def test_a_class_may_be_called_train(tmp_path):
     touch(tmp_path, "train/steam/a.jpg", "bus/b.jpg")
     assert class_names(open_dataset(tmp_path).train) == ("bus", "train")
+    touch(
+        tmp_path,
+        "train/diesel/c.jpg",
+        "train/f.jpg",
+        "bullet_train/d.jpg",
+        "test_tube/e.jpg",
+        "test/notes.txt",
+    )
+    assert class_names(open_dataset(tmp_path).train) == ("bullet_train", "bus", "test_tube", "train")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("training_set/cat", "test_set/cat"),
+        ("seg_train/seg_train/sea", "seg_test/seg_test/sea", "seg_pred"),
+        ("train/cat", "train/dog", "dev/cat", "dev/dog"),
+        ("train/cat", "train/dog", "unlabelled"),
+        ("train", "test1"),
+        ("train", "test"),
+    ],
+)
+def test_parts_under_other_names_are_not_taken_for_classes(tmp_path, folders):
+    touch(tmp_path, *(f"{folder}/a.jpg" for folder in folders))
+    with pytest.raises(InputError, match="seems to be divided"):
+        open_dataset(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +151,20 @@ def test_imagenet_by_index_synset_and_name(shared_data):
         match_classes(labelled("crane"), labels, synsets)
 
 
+def test_imagenets_full_names_find_the_shipped_labels(shared_data):
+    lines = (shared_data / "imagenet/synsets.txt").read_text().splitlines()
+    names = {at: line.split(" ", 1)[1] for at, line in enumerate(lines) if not line.endswith(" crane")}
+    assert match_classes(labelled(*names.values()), imagenet_labels(), imagenet_synsets()) == list(names)
+
+
+def test_imagenets_namesakes_are_kept_apart():
+    model = imagenet_labels(), imagenet_synsets()
+    names = labelled("maillot", "maillot, tank suit", "cardigan", "Cardigan, Cardigan Welsh corgi", "Tiger")
+    assert match_classes(names, *model) == [638, 639, 474, 264, 292]
+    with pytest.raises(InputError, match="264 or 474"):
+        match_classes(labelled("Cardigan"), *model)
+
+
 def test_classes_match_by_name_whatever_the_order():
     assert match_classes(labelled("Sea_lion", "cafe\u0301"), ["café", "ant", "sea lion"]) == [2, 0]
     assert class_names(labelled("dog", "Cat", "cat", "cat")) == ("cat", "dog")
@@ -149,3 +190,9 @@ def test_a_split_takes_its_share_of_each_class():
     classes = ["many"] * 50 + ["two"] * 2 + ["one"]
     _, held_out = split(range(len(classes)), classes, 0.2)
     assert [classes[at] for at in held_out] == ["many"] * 10 + ["two"]
+
+
+def test_an_alphabets_capitals_are_not_merged_with_its_small_letters():
+    assert class_names(labelled("B", "a", "1")) == ("1", "a", "B")
+    with pytest.raises(InputError, match="'A' and 'a' would be one class"):
+        class_names(labelled("A", "B", "a"))
