@@ -1,5 +1,6 @@
 """The images of a run: each is read once before training, and small ones are then held in memory."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,7 @@ from cnnreg.converters.training.crops import Pixels, centre_crop
 from cnnreg.datasets import Sample
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Preprocessing
+from cnnreg.service.inference.devices import usable_cores
 
 Positions = NDArray[np.intp]
 Item = TypeVar("Item")
@@ -94,9 +96,15 @@ def chunked(positions: Positions, most: int) -> list[Positions]:
     return np.array_split(positions, -(-len(positions) // most)) if len(positions) else []
 
 
+def decoding_threads() -> int:
+    """torchrun limits torch to one thread, which would starve a GPU, so there the cores are shared out."""
+    processes = os.getenv("LOCAL_WORLD_SIZE")
+    return max(2, min(16, usable_cores() // int(processes) if processes else torch.get_num_threads()))
+
+
 def _ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, with threads that keep a few results ready. Decoding and resizing release the GIL."""
-    threads, items = max(2, min(16, torch.get_num_threads())), iter(items)
+    threads, items = decoding_threads(), iter(items)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Result]] = deque(pool.submit(work, item) for item in islice(items, threads))
         while pending:

@@ -5,14 +5,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from cnnreg.errors import UnavailableError, UsageError
+from cnnreg.service.inference.devices import choose_devices
 
 Value = TypeVar("Value")
+
+# The processes first meet after reading every image, which one machine may finish long before another.
+_PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def join(device: str) -> Iterator[World]:
     if size == 1:
         yield World(chosen)
         return
-    distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
         yield World(chosen, distributed.get_rank(), size)
     finally:
@@ -65,11 +70,18 @@ def join(device: str) -> Iterator[World]:
 def _choose(device: str, processes: int) -> torch.device:
     if not (named := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
         raise UsageError(f"there is no device {device!r}; give auto, cpu, cuda or cuda:N")
-    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+    if device == "auto" and not torch.cuda.is_available():
+        device = choose_devices(device)[0]  # which tells a GPU that torch can't use from none
+    if device == "cpu":
         return torch.device("cpu")
     if named[1] and processes > 1:
         raise UsageError("under torchrun each process takes its own GPU; give --device cuda")
     index, count = int(named[1] or os.getenv("LOCAL_RANK", "0")), torch.cuda.device_count()
-    if index >= count:
+    if 0 < count <= index:
         raise UnavailableError(f"torch finds {count} GPUs, so there is no cuda:{index}; try --device cpu")
+    try:  # torch also counts GPUs whose driver or architecture is too old for it
+        torch.ones(1, device=f"cuda:{index}").item()
+    except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
+        cause = str(error).strip().partition("\n")[0]
+        raise UnavailableError(f"torch can't use cuda:{index} ({cause}); try --device cpu") from None
     return torch.device("cuda", index)

@@ -12,16 +12,17 @@ from torchvision import transforms
 from cnnreg.converters.catalogue import CATALOGUE, lookup
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.preprocessing import Normalize, normalize_contrast
-from cnnreg.converters.training import crops, weights
+from cnnreg.converters.training import crops, examples, weights
 from cnnreg.converters.training.augmentation import augment, shift
 from cnnreg.converters.training.examples import Examples
 from cnnreg.converters.training.feeds import Feed, as_images
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.recipes import Recipe, from_scratch
 from cnnreg.converters.training.statistics import fit_preprocessing
-from cnnreg.converters.training.world import World
-from cnnreg.errors import UsageError
+from cnnreg.converters.training.world import World, join
+from cnnreg.errors import UnavailableError, UsageError
 from cnnreg.registry.manifest import Preprocessing
+from cnnreg.service.inference import devices
 from tests.support import encode, picture
 
 PLAIN = Recipe(epochs=1, batch_size=8, rate=0.1)
@@ -186,3 +187,22 @@ def test_the_best_epoch_is_the_one_kept():
     trainer.fit(feed(inputs, classes), contrary, print)
     best = max(epoch.val_accuracy for epoch in trainer.curves)
     assert trainer.measure(contrary)[1] == trainer.kept.val_accuracy == best > trainer.curves[-1].val_accuracy
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
+def test_a_gpu_that_torch_cannot_use_is_an_error(monkeypatch):
+    monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
+    monkeypatch.setattr(devices, "_count_gpus", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as with a driver that is too old
+    for device in ("auto", "cuda"):
+        with (
+            pytest.raises(UnavailableError, match=r"can't use cuda:0 \(.+\); try --device cpu"),
+            join(device),
+        ):
+            pass
+
+
+def test_torchruns_processes_share_the_cores_for_decoding(monkeypatch):
+    monkeypatch.setattr(examples, "usable_cores", lambda: 48)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert examples.decoding_threads() == 12
