@@ -38,7 +38,8 @@ def fetch(
         for file, url in sources.items():
             try:
                 return file, cache / file.filename, _download(url, file, cache)
-            except (httpx.HTTPError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs an extra
+            # The last two come of proxies: socks5:// needs an extra, and GNOME's socks:// is unknown.
+            except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
                 failures.append(f"{_shown(url)} ({_reason(error)})")
                 if not isinstance(error, httpx.HTTPStatusError):
                     break

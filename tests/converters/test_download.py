@@ -106,3 +106,10 @@ def test_torchs_own_copy_is_used_if_its_hash_matches(server, tmp_path, content, 
     (folder / "w.pth").write_bytes(content)
     assert fetch(published(server))[1].read_bytes() == CONTENT
     assert server.requests == requests
+
+
+def test_a_proxy_of_an_unknown_kind_is_named(server, monkeypatch):
+    monkeypatch.setenv("all_proxy", server.url.replace("http://", "socks://me:secret@"))
+    with pytest.raises(UnavailableError, match="proxy") as caught:
+        fetch(published(server))
+    assert "secret" not in str(caught.value)
