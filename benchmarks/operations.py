@@ -87,8 +87,12 @@ def soak(registry, images, device, minutes, pause):
         common.resaved(good[2], format, size) for format in ("PNG", "WEBP") for size in ((1, 1), (1600, 1200))
     ]
     bad = [b"", b"not an image", *(file[: len(file) // 2] for file in good[:10])]
-    uses = [("resnet18", "center")] * 12 + [("resnet18", "adaptive"), ("resnet50", "center")] * 3
-    uses += [("resnet18", "dense"), ("resnet18+resnet50", "center")]
+    # Mostly a small network, so that many images pass in the time.
+    small = cnnreg("export", "lenet5", "--untrained", "--registry", registry).stdout.strip()
+    uses = [(small, "center"), (small, "ten-crop"), (small, "multi-scale")] * 25 + [
+        ("resnet18", "center")
+    ] * 3
+    uses += [("resnet18", "adaptive"), ("resnet18", "dense"), ("resnet18+resnet50", "center")]
     end, answered = time.monotonic() + 60 * minutes, Counter()
 
     def caller(seed):

@@ -15,6 +15,7 @@ def open_session(graph: Path | bytes, provider: str, settings: dict[str, str], t
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
+    options.enable_mem_pattern = False  # it would set a block aside for every batch shape, for no gain
     # A thread that spins while it waits takes a core from decoding, or from another batch.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:

@@ -101,7 +101,8 @@ def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cnnreg-")))
         totals = CollectorRegistry()
         restarts = Counter("cnnreg_restarts", "Processes replaced", registry=totals)
-        environment = {"GRPC_VERBOSITY": "ERROR", **os.environ}
+        # With a heap for every thread, glibc would keep the largest image that each has ever decoded.
+        environment = {"MALLOC_ARENA_MAX": str(settings.cores), "GRPC_VERBOSITY": "ERROR", **os.environ}
         if settings.metrics:
             environment["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
             multiprocess.MultiProcessCollector(totals, folder)  # type: ignore[no-untyped-call]
