@@ -21,6 +21,7 @@ from cnnreg.converters.training.feeds import centre_views, random_views
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.plan import Job, Plan, make_plan
+from cnnreg.converters.training.recipes import FROZEN
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.world import World, join
 from cnnreg.datasets import Sample, data_name, split
@@ -142,6 +143,13 @@ class _Run:
         recipe, seed, world = self.plan.recipe, self.job.seed, self.world
         if self.plan.mode == "freeze":
             return fit_output(network, (self.training, self.validation), recipe, seed, world)
+        if (
+            self.plan.mode == "fine-tune"
+            and self.plan.parent
+            and self.plan.labels != self.plan.parent.manifest.labels
+        ):
+            # A blank output layer passes the others almost no gradient, which wastes a short run.
+            fit_output(network, (self.training, self.validation), FROZEN, seed, world)
         trainer = Trainer(network, recipe, seed, world, checkpoints)
         training = random_views(self.training, recipe, seed, world.device)
         trainer.fit(training, centre_views(self.validation, world.device), self.remark)
