@@ -135,7 +135,7 @@ def main(registry, images, only, quick):
         if only in "list":
             long_list(folder, tiny, 5_000_000 // share, seconds=15)
         if only in "s3":
-            slow_s3(folder, Path(registry).resolve(), images, 1200 // share)
+            slow_s3(folder, Path(registry).resolve(), images, 600 // share)
 
 
 if __name__ == "__main__":
