@@ -1,7 +1,9 @@
 """The CPU back end: Pillow for pixels, ONNX Runtime's CPU provider for networks."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,10 @@ from cnnreg.service.inference.views import Size, View
 Canvases = Mapping[Size, Pixels]
 
 # Larger batches fall out of the cache, and keep other callers waiting.
-BATCH_PIXELS_PER_CORE = 3 * 224 * 224
+BATCH_PIXELS = 6 * 224 * 224
 MAX_BATCH = 64
-CORES_PER_BATCH = 4
+OVERLAPS_BEFORE_SECOND_SESSION = 8
+PROVIDER = "CPUExecutionProvider"
 
 
 def resize_on_cpu(order: Order) -> Canvases | CnnregError:
@@ -61,10 +64,6 @@ class PillowDecoder:
         return [resize_on_cpu(order) for order in orders]
 
 
-def _batches_at_once(cores: int) -> int:
-    return max(1, cores // CORES_PER_BATCH)
-
-
 class CpuLane:
     def __init__(self, network: "CpuNetwork", capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
@@ -78,16 +77,19 @@ class CpuLane:
 
 
 class CpuNetwork:
+    """A lone batch is quickest spread over all cores. Under load, a core for each batch does more."""
+
     def __init__(self, graph: Path, cores: int) -> None:
-        self._depth = _batches_at_once(cores)
-        self._batch_pixels = BATCH_PIXELS_PER_CORE * cores // self._depth
-        # Each batch brings its own thread and shares the session's others: one for each core in all.
-        self._session = open_session(graph, "CPUExecutionProvider", {}, cores - self._depth + 1)
-        self.outputs: Collection[str] = [output.name for output in self._session.get_outputs()]
+        self._graph, self._cores = graph, cores
+        self._spread = open_session(graph, PROVIDER, {}, cores)
+        self._single: Any = None
+        self._running: list[None] = []
+        self._overlaps = itertools.count(1)
+        self.outputs: Collection[str] = [output.name for output in self._spread.get_outputs()]
 
     def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
-        capacities = {size: min(MAX_BATCH, max(1, self._batch_pixels // size.area)) for size in sizes}
-        return {size: CpuLane(self, capacity, self._depth) for size, capacity in capacities.items()}
+        capacities = {size: min(MAX_BATCH, max(1, BATCH_PIXELS // size.area)) for size in sizes}
+        return {size: CpuLane(self, capacity, self._cores) for size, capacity in capacities.items()}
 
     def lane_for_any_size(self) -> Lane:
         return CpuLane(self, capacity=1, depth=1)
@@ -95,14 +97,26 @@ class CpuNetwork:
     def run_tensors(
         self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> Sequence[NDArray[Any]]:
-        return self._session.run(outputs, inputs)  # type: ignore[no-any-return]
+        self._running.append(None)
+        try:
+            return self._session().run(outputs, inputs)  # type: ignore[no-any-return]
+        finally:
+            self._running.pop()
+
+    def _session(self) -> Any:
+        if len(self._running) == 1:
+            return self._spread
+        # It holds a second copy of the weights, so it waits until the load looks lasting.
+        if next(self._overlaps) == OVERLAPS_BEFORE_SECOND_SESSION:
+            with suppress(CnnregError):
+                self._single = open_session(self._graph, PROVIDER, {}, 1)
+        return self._single or self._spread
 
 
 class CpuBackend:
     def __init__(self, cores: int) -> None:
         self.description = f"cpu ({cores} {'core' if cores == 1 else 'cores'})"
-        self.decode_threads = self._cores = cores
-        self.network_threads = _batches_at_once(cores) + 1  # so that a slow model doesn't hold up another
+        self.decode_threads = self.network_threads = self._cores = cores
         self.window = 32 * cores
         self.pixel_budget = 64_000_000 * cores
         self._decoder = PillowDecoder(cores)
