@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from cnnreg.cli.output import printable
 from cnnreg.errors import CnnregError
 
 INTERRUPTED = 130
+CLEAN_UP_SECONDS = 5
 
 
 def _subcommands() -> Iterator[click.Command]:
@@ -29,7 +31,20 @@ def cli() -> None:
     """
 
 
+def _interrupt(*_: object) -> None:
+    """Ctrl-C, pressed again until the program ends.
+
+    Python loses one that lands in a finaliser. One that lands as a future or a queue takes its lock leaves
+    that lock held, and the clean-up would wait for ever.
+    """
+    signal.signal(signal.SIGALRM, _interrupt)
+    signal.alarm(CLEAN_UP_SECONDS)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         sys.exit(cli(prog_name="cnnreg", standalone_mode=False))
     except click.ClickException as error:

@@ -48,7 +48,9 @@ class Batcher(Generic[StationT, ItemT]):
         self._running: Counter[StationT] = Counter()
         self._clock = 0
         self._arrivals = itertools.count()
-        self._changed = threading.Condition(threading.Lock())
+        # Entered as a plain lock: Ctrl-C can land inside a condition's `__enter__` and leave it held.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._closed = False
         self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
         for thread in self._threads:
@@ -56,7 +58,7 @@ class Batcher(Generic[StationT, ItemT]):
 
     def put(self, turn: Turn, entries: Iterable[tuple[StationT, Hashable, int, ItemT]]) -> None:
         """Queue (station, kind, cost, item) entries. Only items of one station and kind share a batch."""
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise ConflictError(CLOSED)
             finish = max(self._clock, turn.last_finish)
@@ -69,7 +71,7 @@ class Batcher(Generic[StationT, ItemT]):
 
     def close(self) -> list[ItemT]:
         """Let running batches end, and hand back the rest."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             dropped = [item for queue in self._queues.values() for *_, item in queue]
             self._queues.clear()
@@ -83,7 +85,7 @@ class Batcher(Generic[StationT, ItemT]):
             pass
 
     def _run_one_batch(self) -> bool:
-        with self._changed:
+        with self._lock:
             while not (taken := self._take()):
                 if self._closed:
                     return False
@@ -94,7 +96,7 @@ class Batcher(Generic[StationT, ItemT]):
         try:
             self._run(station, batch)
         finally:
-            with self._changed:
+            with self._lock:
                 self._running -= Counter([station])
         return True
 

@@ -6,6 +6,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -124,6 +126,30 @@ def test_ctrl_c_stops_the_command_and_a_second_job_is_refused_meanwhile():
     assert (process.returncode, "carries on" in said, "Traceback" in said) == (130, True, False)
     assert parts()
     assert not Path("out.csv").exists()
+
+
+INTERRUPT_WITH_A_LOCK_HELD = """
+import signal, sys
+from concurrent.futures import Future
+from cnnreg.cli.main import main
+
+def press_ctrl_c(frame, event, _):
+    if event == "c_return" and frame.f_code.co_name == "__enter__":
+        caller = frame.f_back
+        if caller.f_code is Future.done.__code__ and caller.f_locals["self"]._state == "PENDING":
+            signal.raise_signal(signal.SIGINT)
+
+sys.setprofile(press_ctrl_c)
+main()
+"""
+
+
+def test_ctrl_c_stops_the_command_even_if_it_leaves_a_lock_held():
+    fill("photos", 200)
+    command = [sys.executable, "-c", INTERRUPT_WITH_A_LOCK_HELD, "score", "tiny", "photos", "-o", "out.csv"]
+    stopped = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (stopped.returncode, "carries on" in stopped.stderr) == (130, True)
+    assert score(output="out.csv").images == 200
 
 
 def test_a_full_disk_stops_the_job_and_costs_no_work():
