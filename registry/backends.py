@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import tempfile
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
@@ -47,9 +48,19 @@ class SQLite:
             # Not touch(): closing a file drops the locks that other threads hold on it.
             sqlite3.connect(self.file).close()
         except (OSError, sqlite3.Error) as error:
-            raise UnavailableError(
-                f"can't create the registry {self}: {error}; choose another folder with --registry"
-            ) from None
+            raise self._cannot_create(error) from None
+
+    def check_creatable(self) -> None:
+        """Leaves nothing behind."""
+        try:
+            tempfile.TemporaryFile(dir=next(filter(Path.exists, self.file.parents))).close()
+        except OSError as error:
+            raise self._cannot_create(error.strerror) from None
+
+    def _cannot_create(self, cause: object) -> UnavailableError:
+        return UnavailableError(
+            f"can't create the registry {self}: {cause}; choose another folder with --registry"
+        )
 
 
 class PostgreSQL:

@@ -21,7 +21,7 @@ from cnnreg.registry.schema import attachments, now, settings, versions
 
 
 class Registry:
-    """Thread-safe and picklable. Nothing is opened until needed, nor created until the first write.
+    """Thread-safe and picklable. Nothing is opened until needed, nor created until the first version.
 
     `location` is a folder or a database URL; by default $CNNREG_REGISTRY, else in the user's data directory.
     `blobs` (by default $CNNREG_BLOBS) tells a new PostgreSQL registry where to keep its files.
@@ -97,7 +97,10 @@ class Registry:
 
     def check_writable(self) -> None:
         """Raise now, rather than after long work, if nothing could be registered."""
-        self._writable_store().check_writable()
+        if isinstance(self._backend, SQLite) and not self.database.may_exist():
+            self._backend.check_creatable()  # the work may yet fail, and must then leave no empty registry
+        else:
+            self._writable_store().check_writable()
 
     def register(self, name: str, manifest: Manifest, files: Mapping[str, Path]) -> Version:
         """Add a version, whole or not at all, unless the name has one with this fingerprint."""
@@ -146,7 +149,7 @@ class Registry:
         return self._store
 
     def _writable_store(self) -> Store:
-        with self.database.writing() as connection:
+        with self.database.writing(create=True) as connection:
             connection.execute(update(settings).values(id=settings.c.id))  # fails if read-only
             row = connection.execute(select(settings)).one()
             return self._open_store(row.id, self._agreed_blobs(row.blobs))

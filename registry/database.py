@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import Connection, NullPool, create_engine, exc, inspect
 
-from cnnreg.errors import ConflictError, UnavailableError
+from cnnreg.errors import ConflictError, NotFoundError, UnavailableError
 from cnnreg.registry.backends import Backend
 from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
 
@@ -24,10 +24,13 @@ class Database:
         self.backend = backend
         self._seen = False  # from then on, a missing index is a fault rather than an empty registry
 
+    def may_exist(self) -> bool:
+        return self._seen or self.backend.may_exist()
+
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """A registry that does not exist yet reads as empty, and is not created."""
-        if self._seen or self.backend.may_exist():
+        if self.may_exist():
             with self._transaction(self.backend.begin_reading) as connection:
                 found = self._format(connection)
                 if found == FORMAT:
@@ -42,8 +45,11 @@ class Database:
             yield empty
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        if not self._seen:
+    def writing(self, *, create: bool = False) -> Iterator[Connection]:
+        """Only adding a version may `create` the registry: for any other write, its place is mistyped."""
+        if not self.may_exist():
+            if not create:
+                raise NotFoundError(f"there is no registry at {self.backend}")
             self.backend.create()
         with self._transaction(self.backend.begin_writing) as connection:
             if self._format(connection) != FORMAT:

@@ -57,7 +57,7 @@ def test_a_registry_of_format_1_opens_whole(tmp_path):
 
 
 def test_the_migrations_make_the_schema_that_the_code_uses(registry):
-    with registry.database.writing() as connection:
+    with registry.database.writing(create=True) as connection:
         context = MigrationContext.configure(connection, opts={"version_table": FORMAT_TABLE})
         assert context.get_current_revision() == str(FORMAT)
         assert compare_metadata(context, metadata) == []

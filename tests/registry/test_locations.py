@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cnnreg.errors import CnnregError, ConflictError, UnavailableError, UsageError
-from cnnreg.registry import Registry, upkeep
+from cnnreg.errors import CnnregError, ConflictError, NotFoundError, UnavailableError, UsageError
+from cnnreg.registry import Registry, aliases, upkeep
 from cnnreg.registry.manifest import CLASSIFIER
 from tests.registry.support import add
 from tests.servers import free_ports
@@ -39,6 +39,31 @@ def test_reading_creates_nothing(tmp_path):
     with pytest.raises(CnnregError, match="no registry at"):
         upkeep.verify(Registry(tmp_path / "mistyped"))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments"),
+    [
+        (upkeep.delete, ["model:1"]),
+        (upkeep.restore, ["model:1"]),
+        (upkeep.collect_garbage, []),
+        (aliases.move, ["model@prod", 1]),
+        (aliases.rollback, ["model@prod"]),
+        (aliases.remove, ["model@prod"]),
+    ],
+)
+def test_a_change_to_a_mistyped_registry_creates_nothing(tmp_path, change, arguments):
+    with pytest.raises(NotFoundError, match=r"no registry at .*mistyped"):
+        change(Registry(tmp_path / "mistyped"), *arguments)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_checking_before_long_work_creates_nothing(tmp_path):
+    Registry(tmp_path / "new" / "registry").check_writable()
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "file").touch()
+    with pytest.raises(UnavailableError, match=r"can't create.*Not a directory"):
+        Registry(tmp_path / "file" / "new" / "registry").check_writable()
 
 
 def test_other_things_in_the_folder_are_left_alone(tmp_path):
