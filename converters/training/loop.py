@@ -1,6 +1,7 @@
 """Stochastic gradient descent by a recipe."""
 
 import math
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -174,13 +175,15 @@ class Trainer:
         """Over all processes, so that a diverged run stops in all of them at once."""
         loss, correct, count = self.world.sum(totals).tolist()
         if not math.isfinite(loss):
-            if self.checkpoints:
-                self.checkpoints.discard()
-            raise CnnregError(
-                f"the loss became {loss} in epoch {len(self.curves) + 1}, so training stopped; "
-                f"lower the rate (--rate {self.recipe.rate / 10:g}) or approach it slowly (--set warm-up=0.1)"
-            )
+            raise self._diverged(loss)
         return loss / count, correct / count
+
+    def _diverged(self, loss: float) -> CnnregError:
+        done, lower = len(self.curves), f"--rate {self.recipe.rate / 10:g}"
+        advice = f"lower the rate ({lower}) or approach it slowly (--set warm-up=0.1)"
+        if kept := self.world.from_leader(self.checkpoints and self.checkpoints.latest):
+            advice = f"to carry on from epoch {done}, add {lower} --resume {shlex.quote(str(kept))}"
+        return CnnregError(f"the loss became {loss} in epoch {done + 1}, so training stopped; {advice}")
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -34,6 +34,7 @@ class Job:
     device: str = "auto"
     checkpoints: Path | None = None  # by default, in the user's cache directory
     keep_epochs: Path | None = None
+    resume: Path | None = None  # the checkpoint of a run that diverged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +114,8 @@ def _mode(job: Job, parent: Version | None) -> Mode:
         raise UsageError(f"{parent} is a {network}, not a {job.network}; use `cnnreg train {network}`")
     if job.freeze and job.keep_epochs:
         raise UsageError("--freeze leaves every filter as it is, so --keep-epochs has nothing to keep")
+    if job.freeze and job.resume:
+        raise UsageError("--freeze keeps no checkpoints, so it has none to --resume")
     return "freeze" if job.freeze else "fine-tune"
 
 

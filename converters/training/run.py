@@ -15,19 +15,20 @@ import torch
 from cnnreg.converters.convert import load_network, register_network
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.training import weights
-from cnnreg.converters.training.checkpoints import Checkpoints, open_checkpoints
+from cnnreg.converters.training.checkpoints import Checkpoints, Identity, open_checkpoints
 from cnnreg.converters.training.examples import Examples, survey
 from cnnreg.converters.training.feeds import centre_views, random_views
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.plan import Job, Plan, make_plan
-from cnnreg.converters.training.recipes import FROZEN
+from cnnreg.converters.training.recipes import FROZEN, Recipe
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.world import World, join
 from cnnreg.datasets import Sample, data_name, split
 from cnnreg.datasets.seen import SEEN, save_seen, seen_by
-from cnnreg.errors import ConflictError, InputError, OverloadedError, listing
+from cnnreg.errors import ConflictError, InputError, NotFoundError, OverloadedError, listing
 from cnnreg.registry import Registry, Version
+from cnnreg.registry.blobs import measure_file
 from cnnreg.registry.manifest import Manifest, Origin
 
 Remark = Callable[[str], None]
@@ -38,6 +39,8 @@ def train(registry: Registry, job: Job, remark: Remark = lambda _: None) -> Vers
     plan = make_plan(registry, job)
     with join(job.device) as world:
         if world.leads:
+            if job.resume and not job.resume.is_file():
+                raise NotFoundError(f"there is no checkpoint {job.resume}")
             registry.check_writable()
         try:
             return _Run(registry, job, plan, world, remark if world.leads else lambda _: None).finish()
@@ -51,7 +54,8 @@ class _Run:
         self.registry, self.job, self.plan, self.world, self.remark = registry, job, plan, world, remark
         self.skipped = 0
         self.training, self.validation, self.seen = self._read_data()
-        self.fingerprint = self._fingerprint()
+        inherited = world.from_leader([measure_file(job.resume)] if job.resume and world.leads else [])
+        self.fingerprint = self._fingerprint(plan.recipe, *inherited)
         if self.fingerprint != world.from_leader(self.fingerprint):
             raise ConflictError("torchrun's processes differ in data or options; give all machines the same")
 
@@ -66,7 +70,9 @@ class _Run:
             f"with {len(self.validation)} held out, on {self.world.device}"
         )
         folder = job.checkpoints or platformdirs.user_cache_path("cnnreg") / "training"
-        opened = open_checkpoints(folder, plan.name, self.fingerprint, job.keep_epochs)
+        any_steps = msgspec.structs.replace(plan.recipe, rate=1.0, warm_up=0.0, max_gradient=None)
+        identity = Identity(self.fingerprint, lineage=self._fingerprint(any_steps))
+        opened = open_checkpoints(folder, plan.name, identity, job.keep_epochs, job.resume)
         with opened if leads else nullcontext() as checkpoints:
             network = self._starting_network()
             trainer = self._fit(network, checkpoints)
@@ -110,11 +116,11 @@ class _Run:
         self.skipped += len(failures)
         return examples
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, recipe: Recipe, *more: object) -> str:
         plan = self.plan
         parent = plan.parent and (str(plan.parent), plan.parent.manifest.files)
-        settings = ("train", plan.entry.name, plan.options, plan.mode, parent, plan.recipe, plan.labels)
-        fingerprint = hashlib.sha256(msgspec.json.encode((*settings, self.job.seed), order="sorted"))
+        settings = ("train", plan.entry.name, plan.options, plan.mode, parent, recipe, plan.labels)
+        fingerprint = hashlib.sha256(msgspec.json.encode((*settings, self.job.seed, *more), order="sorted"))
         for part in (self.training, self.validation):
             fingerprint.update(np.concatenate([[len(part)], part.classes]).tobytes() + part.digests.tobytes())
         return fingerprint.hexdigest()

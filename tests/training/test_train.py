@@ -1,6 +1,7 @@
 """Whole runs, on small networks."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from cnnreg.converters.convert import load_network
 from cnnreg.converters.training.checkpoints import kept_epochs
 from cnnreg.converters.training.plan import Job
+from cnnreg.converters.training.recipes import Recipe
 from cnnreg.converters.training.run import train
 from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
 from cnnreg.registry.manifest import CONVOLUTIONAL
@@ -145,25 +147,50 @@ def test_divergence_stops_with_advice_and_registers_nothing(registry, stripes):
     assert not registry.versions()
 
 
+def test_a_run_that_diverges_late_carries_on_at_a_lower_rate(registry, stripes, tmp_path, monkeypatch):
+    data, epochs, remarks = stripes(), tmp_path / "epochs", []
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe, "rate_at", lambda recipe, progress: recipe.rate if progress < 0.4 else 1e30)
+        with pytest.raises(CnnregError, match=r"in epoch 3.*from epoch 2, add --rate 0.001 --resume") as stop:
+            run(registry, data, keep_epochs=epochs)
+    checkpoint, gentle = Path(*shlex.split(str(stop.value).partition("--resume")[2])), QUICK | {"rate": 1e-9}
+    with pytest.raises(ConflictError, match="other data or settings"):
+        run(registry, data, overrides=gentle, resume=checkpoint, seed=1)
+    with pytest.raises(InputError, match="not a checkpoint"):
+        run(registry, data, overrides=gentle, resume=data / "down/0.png")
+
+    version = run(registry, data, "lenet5", remarks.append, gentle, resume=checkpoint, keep_epochs=epochs)
+    assert "Resuming after epoch 2" in remarks
+    kept = kept_epochs(epochs, version)
+    assert list(kept) == list(range(6))
+    torch.testing.assert_close(weights_of(registry, version), load_file(kept[2]))  # as the rate is near 0
+    assert run(registry, data, overrides=gentle) != version
+
+
 def test_a_killed_run_resumes_to_the_same_weights(registry, stripes, tmp_path):
     environment = os.environ | ONE_THREAD
-    arguments = ["train", "lenet5", stripes(), *QUICK_OPTIONS, "--epochs", 40, "--set", "shift=2"]
+    arguments = ["train", "lenet5", stripes(), *QUICK_OPTIONS, "--epochs", 6, "--set", "shift=2"]
     arguments += ["--set", "crops=area", "--set", "keep=best", "--json"]
     kept = [*arguments, "--keep-epochs", tmp_path / "epochs"]
+    (tmp_path / "epochs").mkdir()
+    os.mkfifo(
+        trap := tmp_path / "epochs/epoch-003.partial"
+    )  # writing there blocks, so the kill is never late
     with subprocess.Popen([*CNNREG, *map(str, kept)], stderr=subprocess.PIPE, env=environment) as process:
         next(line for line in process.stderr if line.startswith(b"Epoch 2/"))
         process.kill()
+    trap.unlink()
     assert not registry.versions()
 
     resumed = cnnreg(*kept, env=environment)
-    assert "Resuming after epoch" in resumed.stderr
+    assert "Resuming after epoch 2" in resumed.stderr
     assert "Epoch 1/" not in resumed.stderr
     cnnreg(*arguments, "--name", "straight", env=environment)
     version, final = registry.resolve("lenet5"), weights_of(registry, "straight")
     torch.testing.assert_close(weights_of(registry, version), final, rtol=0, atol=0)
 
     epochs, (printed,) = kept_epochs(tmp_path / "epochs", version), json_lines(resumed.stdout)
-    assert list(epochs) == list(range(41))
+    assert list(epochs) == list(range(7))
     torch.testing.assert_close(load_file(epochs[printed["epoch"]]), final)
     with pytest.raises(ConflictError, match="another run"):
         run(registry, tmp_path / "stripes", keep_epochs=tmp_path / "epochs")

@@ -58,6 +58,12 @@ def _parse_settings(
     type=_FOLDER,
     help="Where the state to resume from lies.  [default: your cache directory]",
 )
+@option(
+    "--resume",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="CHECKPOINT",
+    help="Carry on a run whose loss became NaN, at another --rate.",
+)
 @option("--keep-epochs", type=_FOLDER, help="Keep the weights of every epoch in this folder.")
 @device_option
 @registry_option
@@ -78,6 +84,7 @@ def train(
     seed: int,
     options: dict[str, str],
     checkpoints: Path | None,
+    resume: Path | None,
     keep_epochs: Path | None,
     device: str,
     location: str | None,
@@ -94,7 +101,8 @@ def train(
     """
     if boxes:
         unused = {"DATA": data, "--batch-size": batch_size, "--rate": rate, "--set": settings}
-        refuse_with_boxes(unused | {"--keep-epochs": keep_epochs} | {f"--{key}": True for key in options})
+        unused |= {"--keep-epochs": keep_epochs, "--resume": resume}
+        refuse_with_boxes(unused | {f"--{key}": True for key in options})
         chosen = {"detect": detect, "name": name, "scales": scales, "epochs": epochs, "seed": seed}
         train_boxes(network, parent, location, as_json, boxes=boxes, device=device, **chosen)
         return
@@ -122,6 +130,7 @@ def train(
         device=device,
         checkpoints=checkpoints,
         keep_epochs=keep_epochs,
+        resume=resume,
     )
     version = train(Registry(location), job, lambda message: remark(printable(message)))
     if version and as_json:
