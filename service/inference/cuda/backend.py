@@ -22,6 +22,7 @@ from cnnreg.errors import CnnregError, ConflictError
 from cnnreg.images import Header
 from cnnreg.service.inference.backend import Decoder, Floats, Network, Order, Pixels
 from cnnreg.service.inference.cpu import PillowDecoder, resize_on_cpu
+from cnnreg.service.inference.cpu_sessions import Cores
 from cnnreg.service.inference.cuda.faults import explained
 from cnnreg.service.inference.cuda.half import to_half_precision
 from cnnreg.service.inference.cuda.kernel import cut_views
@@ -75,7 +76,7 @@ class Gpu(threading.local):
 
 class UploadingDecoder(PillowDecoder):
     def __init__(self, gpu: Gpu, threads: int) -> None:
-        super().__init__(threads)
+        super().__init__(Cores(threads))
         self._gpu = gpu
 
     def decode(self, orders: Sequence[Order]) -> Sequence[Rasters | CnnregError]:
