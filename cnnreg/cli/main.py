@@ -1,6 +1,8 @@
 """The `cnnreg` program."""
 
+import atexit
 import importlib
+import os
 import pkgutil
 import signal
 import sys
@@ -51,6 +53,9 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except click.Abort:
+        # All that remains is for Python to wait for threads, which is no place to interrupt it.
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(INTERRUPTED))
+        atexit.register(signal.alarm, 0)
         sys.exit(INTERRUPTED)
     except (CnnregError, OSError) as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
