@@ -5,7 +5,6 @@ import struct
 
 import imagecodecs
 import numpy as np
-import pillow_heif
 import pytest
 import tifffile
 from PIL import Image
@@ -17,6 +16,7 @@ from tests.support import SHARED_DATA
 
 FILES = sorted(path for path in SHARED_DATA.glob("formats/*/*") if path.suffix)
 XYZ_D50_TO_SRGB = np.array([[3.1339, -1.6169, -0.4906], [-0.9788, 1.9161, 0.0335], [0.0719, -0.229, 1.4052]])
+YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
 
 
 def jpeg(path):
@@ -70,6 +70,32 @@ def bmp(path):
     return palette[[row[:width] for row in reversed(rows[:height])]]
 
 
+def heic(path):
+    """FFmpeg's samples, which owe nothing to libheif. Its conversion to RGB would vary with the CPU."""
+    av = pytest.importorskip("av")
+
+    def planes(index):
+        with av.open(path) as file:
+            frame = next(file.decode(video=index))
+        bits = frame.format.components[0].bits
+        rows = (
+            np.frombuffer(each, "u2" if bits > 8 else "u1").reshape(each.height, -1) for each in frame.planes
+        )
+        return [
+            row[:, : each.width] / (2**bits - 1) for row, each in zip(rows, frame.planes, strict=True)
+        ], bits
+
+    with av.open(path) as file:
+        primary = next(
+            each.index for each in file.streams if each.disposition & av.stream.Disposition.default
+        )
+    (samples, *chroma), bits = planes(primary)
+    if chroma:  # these files are 4:2:0, full-range BT.601
+        blue, red = (plane.repeat(2, 0).repeat(2, 1) - 2 ** (bits - 1) / (2**bits - 1) for plane in chroma)
+        samples = (np.dstack([samples, blue, red]) @ YCBCR_TO_RGB.T).clip(0, 1)
+    return np.dstack([samples, *planes(primary + 1)[0]]) if "RGBA" in path.name else samples
+
+
 DECODERS = {
     ".jpg": jpeg,
     ".jpeg": jpeg,
@@ -82,9 +108,8 @@ DECODERS = {
     ".tiff": tiff,
     ".gif": gif,
     ".bmp": bmp,
-    # imagecodecs has no HEVC decoder. This is the same libheif, at full depth and without Pillow.
-    ".heic": lambda path: np.asarray(pillow_heif.open_heif(path, convert_hdr_to_8bit=False)),
-    ".heif": lambda path: np.asarray(pillow_heif.open_heif(path, convert_hdr_to_8bit=False)),
+    ".heic": heic,
+    ".heif": heic,
 }
 
 
