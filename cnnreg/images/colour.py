@@ -3,7 +3,8 @@
 import functools
 import io
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -13,15 +14,16 @@ from cnnreg.errors import InputError
 Conversion = Callable[[Image.Image], Image.Image]
 
 _LARGEST_CACHED_PROFILE = 4 * 2**20
-_WHITE_IS_ZERO = 0
+_WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF tags
 # The many profiles that call themselves sRGB differ from each other by this many levels.
 _SRGB_TOLERANCE = 3
 
 
 def flatten(image: Image.Image) -> Image.Image:
     """The picture as opaque 8-bit L, RGB or CMYK, still in its own colour space."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _grey_to_8_bits(image)
+    tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith(("F", "I")) or _SIGNED in tags.get(ExifTags.Base.SampleFormat, ()):
+        image = _grey_to_8_bits(image, tags)
     base = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode == base + "A" else image.convert(base + "A")
@@ -30,10 +32,9 @@ def flatten(image: Image.Image) -> Image.Image:
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert(base)
 
 
-def _grey_to_8_bits(image: Image.Image) -> Image.Image:
+def _grey_to_8_bits(image: Image.Image, tags: Mapping[int, Any]) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns such pictures white."""
     samples = np.asarray(image)
-    tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16"):
         bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
         grey = (samples >> (bits - 8)).astype(np.uint8)

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from cnnreg.errors import InputError
 from cnnreg.images.colour import flatten
 from cnnreg.images.limits import check_size
+from cnnreg.images.orientation import stated_orientation
 
 
 def encode_losslessly(image: Image.Image | NDArray[Any]) -> bytes:
@@ -21,11 +22,13 @@ def encode_losslessly(image: Image.Image | NDArray[Any]) -> bytes:
     check_size(*image.size)
     try:
         image.load()
-    except (OSError, ValueError) as error:
-        raise InputError(f"the Pillow image can't be read: {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # of nearly any kind, and a bare assertion once its file is closed
+        cause = str(error) or "its file is closed; load() it first, or give its path"
+        raise InputError(f"the Pillow image can't be read: {cause}") from None
     exif = Image.Exif()
-    if orientation := image.getexif().get(ExifTags.Base.Orientation):
-        exif[ExifTags.Base.Orientation] = orientation
+    exif[ExifTags.Base.Orientation] = stated_orientation(image)
     flat, file = flatten(image), io.BytesIO()
     format = "TIFF" if flat.mode == "CMYK" else "PNG"
     flat.save(file, format, exif=exif, icc_profile=image.info.get("icc_profile"), compress_level=1)

@@ -20,7 +20,7 @@ _FORMATS = {
     "WebP": (rb"RIFF....WEBP", "PIL.WebPImagePlugin.WebPImageFile"),
     "AVIF": (rb"....ftyp(....){0,8}avi[fs]", "PIL.AvifImagePlugin.AvifImageFile"),
     "HEIC": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif.HeifImageFile"),
-    "TIFF": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin.TiffImageFile"),
+    "TIFF": (rb"II[*+]\0|MM\0[*+]", "cnnreg.images.tiff.Tiff"),
     "BMP": (rb"BM.{13}\0\0\0", "PIL.BmpImagePlugin.BmpImageFile"),
     "GIF": (rb"GIF8[79]a", "PIL.GifImagePlugin.GifImageFile"),
 }
@@ -103,7 +103,8 @@ def _declared_length(format: str, data: bytes) -> int:
     if format == "WebP":
         return 8 + int.from_bytes(data[4:8], "little")
     if format == "TIFF":  # many writers put the directory last
-        return 2 + int.from_bytes(data[4:8], "little" if data.startswith(b"II") else "big")
+        directory = data[8:16] if b"+" in data[2:4] else data[4:8]  # BigTIFF's offsets are wider
+        return 2 + int.from_bytes(directory, "little" if data.startswith(b"II") else "big")
     if format in ("AVIF", "HEIC"):
         box = data.find(b"mdat") - 4
         return box + int.from_bytes(data[box : box + 4]) if box >= 0 else len(data) + 1

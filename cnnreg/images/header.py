@@ -1,15 +1,14 @@
 """What a file says about its picture, before any pixel is decoded."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from PIL import ExifTags, Image, ImageFile
+from PIL import Image, ImageFile
 
 from cnnreg.images import formats, limits
 from cnnreg.images.colour import to_srgb
 from cnnreg.images.jpeg import Jpeg
+from cnnreg.images.orientation import stated_orientation
 
 _PNG_TAIL = 2**17
 
@@ -58,8 +57,6 @@ def probe(data: bytes) -> Header:
         limits.check_size(*file.size)
         if isinstance(file, Jpeg):
             file.check_scans()
-        elif getattr(file, "use_load_libtiff", False) and _end_of_strips(file) > len(data):
-            raise formats.truncated(format)
     except Exception as error:
         raise formats.explain(format, data, error) from None
     orientation = _orientation(format, file, data)
@@ -71,12 +68,6 @@ def probe(data: bytes) -> Header:
     return Header(data, format, width, height, orientation, plain, reducible, single_scan, [file])
 
 
-def _end_of_strips(tiff: Any) -> int:
-    starts = tiff.tag_v2.get(ExifTags.Base.StripOffsets, ())
-    lengths = tiff.tag_v2.get(ExifTags.Base.StripByteCounts, ())
-    return max(map(operator.add, starts, lengths), default=0)
-
-
 def _orientation(format: str, file: Image.Image, data: bytes) -> int:
     if format in ("TIFF", "HEIC"):  # their decoders turn the picture themselves
         return 1
@@ -84,9 +75,4 @@ def _orientation(format: str, file: Image.Image, data: bytes) -> int:
         file.info.pop("xmp", None)
     if format == "PNG" and "exif" not in file.info and (at := data.rfind(b"eXIf", -_PNG_TAIL)) >= 0:
         file.info["exif"] = data[at + 4 :]  # ImageMagick writes it after the pixels
-    try:
-        # The base method, since PNG's own decodes the picture.
-        orientation = Image.Image.getexif(file).get(ExifTags.Base.Orientation)
-    except Exception:  # viewers show a picture with broken metadata as it is stored
-        return 1
-    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+    return stated_orientation(file)

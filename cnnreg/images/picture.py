@@ -10,17 +10,9 @@ from cnnreg.images import formats
 from cnnreg.images.colour import Conversion, flatten, to_srgb
 from cnnreg.images.header import Header, probe
 from cnnreg.images.jpeg import Jpeg
+from cnnreg.images.orientation import TO_UPRIGHT
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,7 +40,7 @@ class Picture:
         elif image.mode != "RGB":
             image = image.convert("RGB")
         if self._orientation != 1:
-            image = image.transpose(_UPRIGHT[self._orientation])
+            image = image.transpose(TO_UPRIGHT[self._orientation])
         return np.asarray(image)
 
     def pixels(self) -> NDArray[np.uint8]:
@@ -82,12 +74,18 @@ def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
         return file.decode(reduction), profile
     if header.format == "PNG":
         formats.open_file("PNG", header.data).verify()  # decoding skips the pixels' checksums
-        if file.mode == "L" and "transparency" in file.info:
-            # Pillow widens grey samples to 8 bits, but not the one that stands for transparent.
-            file.info["transparency"] *= 255 // (2 ** header.data[_PNG_BIT_DEPTH] - 1)
+        if "transparency" in file.info:
+            _scale_transparent_colour(file, bits=header.data[_PNG_BIT_DEPTH])
     file.load()
-    if file.size != (
-        (header.height, header.width) if header.orientation > 4 else (header.width, header.height)
-    ):
+    upright = (header.width, header.height)
+    if file.size != (upright[::-1] if header.orientation > 4 else upright):
         raise formats.corrupt(header.format, "its header and its pixels disagree about the size")
     return flatten(file), profile
+
+
+def _scale_transparent_colour(png: Image.Image, bits: int) -> None:
+    """Pillow brings these samples to 8 bits, but not the colour that stands for transparent."""
+    if png.mode == "L":
+        png.info["transparency"] *= 255 // (2**bits - 1)
+    elif png.mode == "RGB":
+        png.info["transparency"] = tuple(sample >> (bits - 8) for sample in png.info["transparency"])

@@ -77,9 +77,10 @@ def test_a_truncated_file_is_called_so(kind, share):
 
 
 def test_so_is_a_tiff_whose_directory_comes_first_and_a_gif_cut_in_its_palette():
-    file = io.BytesIO()
-    tifffile.imwrite(file, np.asarray(picture()), compression="zlib")
-    for data in (file.getvalue()[:-100], sample("gif")[:100]):
+    strips, tiles = io.BytesIO(), io.BytesIO()
+    tifffile.imwrite(strips, np.asarray(picture()), compression="zlib")
+    tifffile.imwrite(tiles, np.asarray(picture()), compression="zlib", tile=(16, 16))
+    for data in (strips.getvalue()[:-100], tiles.getvalue()[:-100], sample("gif")[:100]):
         with pytest.raises(InputError, match="is truncated"):
             read_image(data)
 
@@ -120,6 +121,13 @@ def test_a_corrupt_file_is_called_so():
     ]:
         with pytest.raises(InputError, match="is corrupt"):
             read_image(data)
+
+
+def test_libtiff_prints_nothing_of_its_own(capfd):
+    data = sample("lzw")
+    with pytest.raises(InputError, match="is corrupt"):
+        read_image(data[:100] + b"\xff" * 100 + data[200:])
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -34,6 +34,21 @@ def test_an_opened_file_encodes_to_the_same_picture(format, mode):
         assert np.array_equal(read_image(encode_losslessly(opened)).pixels(), expected)
 
 
+@pytest.mark.parametrize("tags", [b"Exif\0\0nonsense", exif(6).replace(b"\x01\x12\0\x03", b"\x01\x12\0\x02")])
+def test_an_opened_files_broken_orientation_is_ignored(tags):
+    opened = Image.open(io.BytesIO(encode(picture(), exif=tags)))
+    assert np.array_equal(read_image(encode_losslessly(opened)).pixels(), picture())
+
+
+def test_an_opened_file_that_cannot_be_read_says_why():
+    data = encode(picture())
+    with Image.open(io.BytesIO(data)) as closed:
+        pass
+    for image, message in [(closed, "is closed"), (Image.open(io.BytesIO(data[:200])), "truncated")]:
+        with pytest.raises(InputError, match=message):
+            encode_losslessly(image)
+
+
 def test_arrays_keep_their_pixels():
     rgb = np.asarray(picture())[::-1, ::2]
     grey = rgb[..., :1]

@@ -76,6 +76,12 @@ def test_png_orientation_counts_after_the_pixels_too():
     assert np.array_equal(read_image(data).pixels(), UPRIGHT[6](np.asarray(picture())))
 
 
+def test_xmp_turns_a_picture_that_has_no_exif():
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    for data in (encode(picture(), "TIFF", tiffinfo={700: xmp}), encode(picture(), "JPEG", xmp=xmp)):
+        assert distance(read_image(data).pixels(), UPRIGHT[6](np.asarray(picture()))) < 3
+
+
 def test_megabytes_of_metadata_do_not_spoil_a_png():
     data = encode(picture())
     data = data[:33] + png_chunk(b"zTXt", b"History\0\0" + zlib.compress(b"edit " * 10**6)) + data[33:]
@@ -102,7 +108,7 @@ def test_transparency_lies_on_white(format):
 
 @pytest.mark.parametrize(("bits", "channels"), [(1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (8, 3), (16, 3)])
 def test_a_pngs_transparent_colour_is_white(bits, channels):
-    key = 0 if bits == 1 else 2**bits // 3
+    key = 0 if bits == 1 else 2**bits // 3 + 1  # at 16 bits, its two bytes differ
     row = np.repeat([key, 0], 8 * channels)
     packed = int("".join(f"{sample:0{bits}b}" for sample in row), 2).to_bytes(2 * channels * bits)
     data = b"\x89PNG\r\n\x1a\n" + b"".join(
@@ -124,6 +130,7 @@ def test_a_pngs_transparent_colour_is_white(bits, channels):
         lambda grey: tiff(grey * np.uint16(257), byteorder=">", compression="zlib"),
         lambda grey: tiff(~(grey * np.uint16(257)), photometric="miniswhite"),
         lambda grey: tiff(grey / np.float32(255)),
+        lambda grey: tiff(grey / np.float32(255), byteorder=">", compression="zlib"),
     ],
 )
 def test_deep_grey_keeps_its_shades(save):
@@ -131,10 +138,29 @@ def test_deep_grey_keeps_its_shades(save):
     assert np.array_equal(read_image(save(np.asarray(grey))).pixels(), grey.convert("RGB"))
 
 
-@pytest.mark.parametrize("kind", [np.int16, np.int32, np.float32])
+@pytest.mark.parametrize(
+    "layout", [{}, {"byteorder": ">"}, {"tile": (32, 32)}, {"compression": "zlib"}], ids=str
+)
+@pytest.mark.parametrize("widen", [np.uint8(1), np.uint16(257)], ids=["8", "16"])
+def test_a_tiff_may_store_its_colours_apart(widen, layout):
+    planes = np.asarray(picture(70, 44)).transpose(2, 0, 1) * widen
+    data = tiff(planes, photometric="rgb", planarconfig="separate", **layout)
+    assert np.array_equal(read_image(data).pixels(), picture(70, 44))
+
+
+@pytest.mark.parametrize(
+    ("channels", "kind"),
+    [(3, {"photometric": "cielab"}), (2, {"photometric": "minisblack", "extrasamples": [2]})],
+)
+def test_separate_planes_that_pillow_would_misread_are_refused(channels, kind):
+    with pytest.raises(InputError, match="save it interleaved"):
+        probe(tiff(np.zeros((channels, 8, 8), np.uint8), planarconfig="separate", **kind))
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.int16, np.int32, np.float32])
 def test_samples_without_a_white_level_are_refused(kind):
     with pytest.raises(InputError, match="no known white level"):
-        read_image(tiff(np.full((8, 8), 900, kind)))
+        read_image(tiff(np.full((8, 8), 100, kind)))
 
 
 @pytest.mark.parametrize("format", FAITHFUL)
