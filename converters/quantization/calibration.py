@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cnnreg.converters.quantization.statistics import Histogram, Moments
 from cnnreg.converters.runtime import Graph
+from cnnreg.service.inference.programs import check_finite
 
 Range = tuple[np.float32, np.float32]
 
@@ -24,6 +25,7 @@ def calibrate(
         found = graph.run({"pixels": pixels})
         for name, histogram in histograms.items():
             values = found[name]
+            check_finite(values)
             if name in added_to:
                 # Any lower, and the ReLU gives zero all the same: such values need no room on the grid.
                 values = np.maximum(values, np.minimum(-found[added_to[name]], 0))

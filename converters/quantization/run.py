@@ -20,6 +20,8 @@ from cnnreg.errors import ConflictError, InputError
 from cnnreg.images import read_image
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER, Origin, Preprocessing
+from cnnreg.service.inference import views
+from cnnreg.service.inference.programs import softmax
 
 Pixels = NDArray[np.uint8]
 
@@ -125,12 +127,9 @@ def _distinct_crops(
         except InputError as error:
             on_skip(f"{sample.source}: {error}")
             continue
-        short = min(picture.width, picture.height)
-        pixels = picture.resized(
-            sizes.resize * picture.width // short, sizes.resize * picture.height // short
-        )
-        top, left = (round((side - sizes.crop) / 2) for side in pixels.shape[:2])
-        crop = pixels[top : top + sizes.crop, left : left + sizes.crop].copy()
+        ((view,),) = views.centre(views.Size(picture.height, picture.width), sizes.resize, sizes.crop)
+        pixels = picture.resized(view.canvas.width, view.canvas.height)
+        crop = pixels[view.top : view.top + sizes.crop, view.left : view.left + sizes.crop].copy()
         if (digest := hashlib.sha256(crop.data).digest()) not in seen:
             seen.add(digest)
             yield crop
@@ -161,14 +160,11 @@ def _compare(parent: Graph, copy: Graph, batches: Iterable[Pixels], calibration_
 
 
 def _probabilities(graph: Graph, pixels: Pixels) -> NDArray[np.float32]:
-    logits = graph.run({"pixels": pixels}, ["logits"])["logits"]
-    odds: NDArray[np.float32] = np.exp(logits - logits.max(axis=1, keepdims=True))
-    odds /= odds.sum(axis=1, keepdims=True)
-    return odds
+    return softmax(graph.run({"pixels": pixels}, ["logits"])["logits"].T).T
 
 
 def _check_agreement(parent: Version, report: Report, least: float) -> None:
-    if report.agreement < least or not np.isfinite(report.probability_change):
+    if report.agreement < least:
         raise ConflictError(
             f"the INT8 copy agrees with {parent} on only {report.agreement:.1%} of {report.held_out_images} "
             f"held-out images, so nothing was registered: give images like those it will see, "

@@ -8,9 +8,10 @@ from PIL import Image
 from cnnreg.converters.export import export_network
 from cnnreg.converters.importing import Conventions, import_graph
 from cnnreg.converters.quantization import quantize
-from cnnreg.errors import ConflictError, InputError
+from cnnreg.errors import CnnregError, ConflictError, InputError
+from cnnreg.registry.manifest import CLASSIFIER
 from tests.importing.graphs import weights, zoo_model
-from tests.support import LABELS, cnnreg, json_lines, register_tiny
+from tests.support import LABELS, cnnreg, json_lines, register_tiny, tiny_graph, tiny_weights
 
 
 def test_the_command_registers_a_copy_that_classifies_like_its_parent(registry, photos, tmp_path):
@@ -61,6 +62,16 @@ def test_a_poor_copy_is_not_registered(registry, photos, tmp_path):
     assert quantize(registry, "zoo", photos, min_agreement=0)[1].agreement < 0.9
     with pytest.raises(ConflictError, match="on only"):
         quantize(registry, "zoo", photos)
+
+
+@pytest.mark.parametrize("layer", ["filters", "head"])
+def test_a_parent_that_gives_nan_is_called_so(registry, photos, tmp_path, layer):
+    arrays = tiny_weights()
+    arrays[layer][0] = np.nan
+    onnx.save(tiny_graph(arrays, convolutional=False), graph := tmp_path / CLASSIFIER)
+    registry.register("broken", register_tiny(registry).manifest, {CLASSIFIER: graph})
+    with pytest.raises(CnnregError, match="not finite"):
+        quantize(registry, "broken", photos)
 
 
 def test_an_imported_model_can_be_quantized(registry, photos, tmp_path):

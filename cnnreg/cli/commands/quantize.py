@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from cnnreg.cli.models import open_registry_with
 from cnnreg.cli.options import json_option, option, registry_option
 from cnnreg.cli.output import print_json, printable, remark
 
@@ -48,10 +49,9 @@ def quantize(
     import msgspec
 
     from cnnreg.converters import quantization
-    from cnnreg.registry import Registry
 
     version, report = quantization.quantize(
-        Registry(location),
+        open_registry_with(location, reference),
         reference,
         data,
         name=name,
