@@ -23,9 +23,9 @@ def class_map_boxes(scores: Sequence[Sheet], maps: Sequence[Sheet], count: int) 
     # Only differences between logits mean anything, so each class is set against the average one.
     layers = [
         (
-            _interpolation(sheet.ys / sheet.canvas.height, raster.height),
+            _to_raster(sheet.ys / sheet.canvas.height, raster.height),
             sheet.values - sheet.values.mean(axis=0),
-            _interpolation(sheet.xs / sheet.canvas.width, raster.width).T,
+            _to_raster(sheet.xs / sheet.canvas.width, raster.width).T,
         )
         for sheet in maps
     ]
@@ -58,8 +58,13 @@ def _spread(region: Mask, within: Mask) -> Mask:
     return np.asarray(reached[runs] & within)
 
 
-def _interpolation(places: Reals, count: int) -> Reals:
-    """The matrix that takes values at `places` to `count` even steps from 0 to 1, level past the ends."""
-    cells = np.arange(len(places))
-    at = np.interp((np.arange(count) + 0.5) / count, places, cells)
+def _to_raster(centres: Reals, count: int) -> Reals:
+    """From cells at these shares of a side to `count` even steps along it."""
+    return interpolation(centres, (np.arange(count) + 0.5) / count)
+
+
+def interpolation(centres: Reals, places: Reals) -> Reals:
+    """The matrix that takes values at `centres` to `places`: linear between them, and level past the ends."""
+    cells = np.arange(len(centres))
+    at = np.interp(places, centres, cells)
     return np.asarray(1 - np.abs(at[:, None] - cells), np.float32).clip(min=0)

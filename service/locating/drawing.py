@@ -24,6 +24,8 @@ Area = tuple[float, float, float, float]
 
 def destinations(target: Path, images: Sequence[str]) -> list[Path]:
     """A file for each image's picture: `target` itself, or one in that folder. None is one of the images."""
+    if pipe := next((image for image in images if Path(image).is_fifo()), None):
+        raise UsageError(f"{pipe} is a pipe, and --draw reads each image twice; save it to a file first")
     if not target.is_dir() and is_image_name(target.name):
         if len(images) > 1:
             raise UsageError(f"{len(images)} pictures don't fit in {target}; give --draw a folder")

@@ -18,6 +18,7 @@ FAINTEST_VOTE = 0.02
 _RIVAL_OVERLAP = 0.7
 _MOST_VOTES = 20_000
 _MOST_MERGES = 1000
+_FEWEST_MERGES = 5
 
 
 def regressed_boxes(scan: Scan, count: int) -> list[Found]:
@@ -31,11 +32,14 @@ def regressed_boxes(scan: Scan, count: int) -> list[Found]:
             (chance[np.ix_(labels, rows, columns)] * softmax(objects.values)[1]).reshape(len(labels), -1)
         )
     boxes = _predicted(scan["extents"])
-    return [
-        Found(label, total / _voters(box, scan["extents"]), box)
-        for label, weights in zip(labels.tolist(), np.concatenate(votes, axis=1), strict=True)
-        for box, total in merge(boxes, weights, count)
-    ]
+    found = []
+    for rank, (label, weights) in enumerate(
+        zip(labels.tolist(), np.concatenate(votes, axis=1), strict=True), 1
+    ):
+        # Fewer for each runner-up, or the work would grow with the square of `count`.
+        for box, total in merge(boxes, weights, max(count // rank, _FEWEST_MERGES)):
+            found.append(Found(label, total / _voters(box, scan["extents"]), box))
+    return found
 
 
 def detected_boxes(scan: Scan) -> list[Found]:

@@ -12,10 +12,12 @@ from torchvision.ops import box_iou
 from cnnreg.converters.boxes.fitting import FEWEST_NEGATIVES, class_loss
 from cnnreg.converters.boxes.lessons import targets
 from cnnreg.records import Box
+from cnnreg.service.inference.views import Size
 from cnnreg.service.locating.boxes import Found, overlap
 from cnnreg.service.locating.head import from_extents
-from cnnreg.service.locating.merging import merge, without_rivals
+from cnnreg.service.locating.merging import merge, regressed_boxes, without_rivals
 from cnnreg.service.locating.metrics import Trial, average_precisions
+from cnnreg.service.locating.scanning import Sheet
 
 A, B = (0, 0, 10, 10), (20, 20, 30, 30)
 POINTS = np.mgrid[2:64:4, 2:64:4].reshape(2, -1).T.astype(float)
@@ -53,6 +55,16 @@ def test_many_faint_votes_outweigh_one_strong_one():
 def test_merging_loses_no_confidence(votes):
     places, weights = map(np.array, zip(*votes, strict=True))
     assert sum(total for _, total in merge(places, weights, len(votes))) == pytest.approx(weights.sum())
+
+
+def test_asking_for_many_guesses_merges_few_boxes_for_each_runner_up():
+    places = 2.0 + 4 * np.arange(8)
+    scan = {  # each of the 64 cells gives a box of its own, and class 0 is the best
+        name: [Sheet(np.tile(np.float32(values)[:, None, None], (8, 8)), places, places, Size(32, 32), 4)]
+        for name, values in {"score_map": -np.arange(40) / 9, "objects": [0, 0], "extents": [0] * 4}.items()
+    }
+    counts = np.bincount([found.label for found in regressed_boxes(scan, 40)])
+    assert counts.tolist() == [40, 20, 13, 10, 8, 6] + [5] * 34
 
 
 def test_an_object_keeps_its_best_class_and_the_objects_inside_it():

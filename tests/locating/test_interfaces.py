@@ -1,6 +1,7 @@
 """The command, the call and both clients."""
 
 import asyncio
+import os
 
 import msgspec
 import numpy as np
@@ -105,10 +106,12 @@ def test_no_picture_replaces_an_image_or_another_picture(photo, tmp_path):
     assert names == ["cat.boxes.png", "Cat.boxes-2.png", "dog.boxes.png"]
     assert destinations(tmp_path / "out.png", [str(photo)]) == [tmp_path / "out.png"]
     (link := tmp_path / "link.jpg").symlink_to(photo)
+    os.mkfifo(pipe := tmp_path / "pipe")
     for target, images, message in [
         (photo, [photo], "one of the images"),
         (link, [photo], "one of the images"),
         (tmp_path / "out.png", [photo, link], "give --draw a folder"),
+        (tmp_path / "out.png", [pipe], "is a pipe"),
     ]:
         with pytest.raises(UsageError, match=message):
             destinations(target, list(map(str, images)))
