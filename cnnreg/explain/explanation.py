@@ -6,8 +6,11 @@ from typing import Any
 
 from PIL import Image
 
+from cnnreg.errors import UsageError
 from cnnreg.explain.drawing import titled
 from cnnreg.registry import Version
+
+_TALLEST_WEBP = 16_383
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,10 @@ class Explanation:
 
     def save(self, path: Path) -> None:
         """The picture under its title and caption."""
-        titled(self.picture, self.title, self.caption).save(path)
+        whole = titled(self.picture, self.title, self.caption)
+        if path.suffix.lower() == ".webp" and whole.height > _TALLEST_WEBP:
+            raise UsageError(f"{whole.height:,} rows are too many for WebP; give --output a .png file")
+        whole.save(path)
 
 
 def model_name(version: Version) -> str:

@@ -13,6 +13,8 @@ from cnnreg.inputs import ImageLike, load
 from cnnreg.service.inference.backend import Floats, Pixels
 from cnnreg.service.inference.protocols import MAX_SCALE
 from cnnreg.service.inference.views import Size
+from cnnreg.service.locating.boxes import Reals
+from cnnreg.service.locating.class_maps import interpolation
 
 Centres = NDArray[np.float64]
 
@@ -65,7 +67,7 @@ class Heat:
     def lowest(self) -> tuple[float, float]:
         return self._centre_of(self.values.min())
 
-    def interpolated(self) -> NDArray[np.float64]:
+    def interpolated(self) -> Reals:
         """A value for every pixel: bilinear between the cells' centres, and level beyond them."""
         down, across = self._weights()
         return down @ self.values @ across.T
@@ -80,11 +82,7 @@ class Heat:
         row, column = cells[np.linalg.norm(cells - cells.mean(axis=0), axis=1).argmin()]
         return float(self.ys[row]), float(self.xs[column])
 
-    def _weights(self) -> list[NDArray[np.float64]]:
+    def _weights(self) -> tuple[Reals, Reals]:
         """For each axis, how much each pixel takes of each cell."""
-        weights = []
-        for length, centres in zip(self.pixels.shape, (self.ys, self.xs), strict=False):
-            cells = np.arange(len(centres))
-            places = np.interp(np.arange(length), centres, cells)
-            weights.append((1 - np.abs(places[:, None] - cells)).clip(0))
-        return weights
+        rows, columns = (np.arange(length, dtype=float) for length in self.pixels.shape[:2])
+        return interpolation(self.ys, rows), interpolation(self.xs, columns)

@@ -18,6 +18,7 @@ from PIL import Image
 from cnnreg.cli.main import cli
 from cnnreg.errors import CnnregError
 from cnnreg.explain import drawing
+from cnnreg.explain.explanation import Explanation
 from cnnreg.registry import Registry
 from tests.support import cnnreg, picture, register_tiny
 
@@ -111,6 +112,13 @@ def test_refusals_name_the_cause_and_write_nothing(explain, line, message):
         explain(line)
     assert sorted(path.name for path in Path().iterdir()) == ["cat.png", "epochs", "photos"]
     assert Path("cat.png").read_bytes() == before
+
+
+def test_a_picture_too_tall_for_its_format_replaces_nothing(tmp_path):
+    (output := tmp_path / "old.webp").write_text("mine")
+    with pytest.raises(CnnregError, match="too many for WebP"):
+        Explanation("evolution", "", "", Image.new("RGB", (990, 16_383)), {}).save(output)
+    assert output.read_text() == "mine"
 
 
 def test_a_report_holds_every_kind_and_needs_no_other_file(explain):
