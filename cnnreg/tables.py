@@ -20,6 +20,8 @@ _IMAGE_CELL = re.compile(
     rf'{_SUFFIX}"?(?:\s*?(?P<separator>[,;\t|])|\s*$)|(?<![\s*]){_SUFFIX}"?(?P<space> )', re.IGNORECASE
 )
 _SHARD_ENDING = re.compile(rf'(?:{"|".join(map(re.escape, SHARD_SUFFIXES))})(?=[\s",;|]|$)', re.IGNORECASE)
+_PATH_END = re.compile(rf"(?:{_SUFFIX}|{'|'.join(map(re.escape, SHARD_SUFFIXES))})(?=\s|$)", re.IGNORECASE)
+_NUMBERED = re.compile(r"\s*\d+\s")
 _BARE_PATH = re.compile(r"(?=.*[A-Za-z])\S*[/\\]\S*")  # not a title, nor a date
 _PATH_COLUMNS = (
     *("filepath", "imagepath", "imgpath", "path", "file", "filename"),
@@ -105,6 +107,8 @@ class Table:
         assert found
         if found["separator"] or not _IMAGE_NAME.search(lines[first].strip().rstrip('"')):
             self._separator = found["separator"] or found["space"]
+        if self._separator == " " and all(map(_NUMBERED.match, filter(_IMAGE_CELL.search, lines))):
+            raise self._ambiguous(first + 1, "the number in front may be a column or part of the path")
         images = _image_columns([lines[first]], self._separator) if self._separator else []
         column = images[0] if images else 0
         return next((at for at in range(first) if _is_row(lines[at], self._separator, column)), first), column
@@ -115,6 +119,13 @@ class Table:
                 quoted = len(text) > 1 and text[0] == text[-1] == '"'
                 yield line, [text[1:-1].replace('""', '"') if quoted else text]
             return
+        if self._separator == " ":
+            for line, text in enumerate(self._lines, self._start + 1):
+                cells = _split(text, " ")
+                if len(_PATH_END.findall(text)) > 1 and not text.lstrip().startswith(('"', "#")):
+                    raise self._ambiguous(line, f"the path may end with {cells[0]!r} or further on")
+                yield line, cells
+            return
         reader = csv.reader(self._lines, delimiter=self._separator, skipinitialspace=True, strict=True)
         line = self._start + 1
         try:
@@ -124,8 +135,19 @@ class Table:
         except csv.Error as error:
             raise InputError(f"{self.name}, line {line}: {error}; check its quotation marks") from None
 
+    def _ambiguous(self, line: int, doubt: str) -> InputError:
+        return InputError(f"{self.name}, line {line}: {doubt}; separate the columns with commas, not spaces")
+
 
 def _split(line: str, separator: str) -> list[str]:
+    if separator == " " and not (line := line.strip()).startswith('"'):
+        # A path may hold spaces too, so it runs to its extension; without one, to the last word.
+        end = found.end() if (found := _PATH_END.search(line)) else len(line.rpartition(" ")[0] or line)
+        return [line[:end].strip(), *_split_cells(line[end:].strip(), " ")]
+    return _split_cells(line, separator)
+
+
+def _split_cells(line: str, separator: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 

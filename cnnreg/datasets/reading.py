@@ -174,5 +174,7 @@ def _only_other_cell(table: Table, row: Row, where: str) -> str:
     others = [at for at, cell in enumerate(row.cells) if cell and at != table.path_column]
     if len(others) > 1:
         candidates = listing(repr(row.cells[at]) for at in others)
-        raise InputError(f"{where}: which of {candidates} is the class? Head the columns 'file' and 'class'")
+        raise InputError(
+            f"{where}: which of {candidates} is the class? Save a CSV with columns headed 'file' and 'class'"
+        )
     return cell_of(row, others[0]) if others else ""

@@ -35,6 +35,9 @@ def paths(text):
         'note,file\n"two\nlines",a b.jpg\nx,d/c.PNG\n',
         "source,photo\nflickr,a b.jpg\nflickr,d/c.PNG\n",
         "file,mask\na b.jpg,m.png\nd/c.PNG,n.png\n",
+        "a b.jpg 0\nd/c.PNG 1\n",
+        "path label\r\n a b.jpg   tabby, cat \r\n\r\n# one more\r\nd\\c.PNG\tdog\r\n",
+        '"a b.jpg" 0\nd/c.PNG\n',
     ],
 )
 def test_lists_as_people_save_them(text):
@@ -46,6 +49,12 @@ def test_lists_as_people_save_them(text):
 )
 def test_a_plain_list_keeps_whole_lines(names):
     assert paths("\n".join(names)) == names
+
+
+@given(st.permutations(["a.jpg", "my a.jpg", "2024 trip/a  b.png", "old shard.tar.gz", "d/3f9a"]))
+def test_paths_with_spaces_in_a_list_separated_by_spaces(names):
+    table = Table(io.BytesIO("".join(f"{name} 7\n" for name in names).encode()), "list.txt")
+    assert [row.cells for row in table] == [[name, "7"] for name in names]
 
 
 @pytest.mark.parametrize("first", ["a b.tar", "s3://bucket/0.tar.gz", "d/3f9a"])
@@ -98,8 +107,10 @@ def test_a_long_list_is_streamed():
         ("a.jpg".encode("utf-16-le"), "UTF-8"),
         (b"x" * 1_000_000, "UTF-8"),
         (b'file,class\na.jpg,"cat\nb.jpg,dog\n', "line 2.*quotation"),
+        (b"a.jpg 0\nb.jpg copy.jpg 1\n", "line 2.*may end with 'b.jpg'.*commas"),
+        (b"1 a.jpg 0\n2 b.jpg 1\n", "line 1.*number in front.*commas"),
     ],
-    ids=["latin-1", "utf-16", "endless line", "open quote"],
+    ids=["latin-1", "utf-16", "endless line", "open quote", "two names", "numbered"],
 )
 def test_bad_lists_are_refused_with_the_cause(content, message):
     with pytest.raises(InputError, match=message):
