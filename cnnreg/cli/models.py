@@ -34,7 +34,8 @@ def open_registry_with(location: str | None, *references: str) -> "Registry":
 
 def _export(location: str | None, network: str) -> None:
     """In a process of its own, or torch would stay in a server's memory for good."""
-    ignored = {f"CNNREG_{option}" for option in ("NAME", "WEIGHTS", "UNTRAINED", "JSON")}
+    unwanted = ("NAME", "WEIGHTS", "UNTRAINED", "LABELS", "SHORTCUT", "STRIDE_ON", "JSON")
+    ignored = {f"CNNREG_{option}" for option in unwanted}
     environment = {name: value for name, value in os.environ.items() if name not in ignored}
     if location:
         environment["CNNREG_REGISTRY"] = location  # not an argument: it may hold a password

@@ -7,11 +7,24 @@ import click
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+# These flags mean something else in other commands, so their variables carry the command's name.
+_OWN_VARIABLES = (
+    *("CNNREG_EVALUATE_BOXES", "CNNREG_EVALUATE_TTA", "CNNREG_IMPORT_LABELS"),
+    *("CNNREG_LOCATE_TOP", "CNNREG_REPORT_OUTPUT", "CNNREG_SCORE_OUTPUT"),
+)
+
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
-    """A click option that is also read from CNNREG_<FLAG>."""
-    variable = "CNNREG_" + flag.removeprefix("--").split("/")[0].replace("-", "_").upper()
-    return click.option(flag, *names, **{"envvar": variable, "show_default": True, **settings})
+    """A click option that is also read from CNNREG_<FLAG>, or CNNREG_<COMMAND>_<FLAG>."""
+    name = flag.removeprefix("--").split("/")[0].replace("-", "_").upper()
+
+    def add_to(command: Command) -> Command:
+        own = f"CNNREG_{command.__name__.strip('_').upper()}_{name}"
+        variable = own if own in _OWN_VARIABLES else f"CNNREG_{name}"
+        usual = {"envvar": variable, "show_envvar": variable == own, "show_default": True}
+        return click.option(flag, *names, **{**usual, **settings})(command)
+
+    return add_to
 
 
 def _parse_scales(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[int, ...]:

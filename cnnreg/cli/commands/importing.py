@@ -52,7 +52,7 @@ def _choice(*choices: object) -> click.Choice[object]:
 @option("--licence", help="The weights' licence, for the record.")
 @registry_option
 @json_option
-def import_model(
+def import_(
     source: Path,
     name: str | None,
     labels: str | None,
