@@ -13,6 +13,9 @@ import numpy as np
 from cnnreg.protos.classifier_pb2 import ClassifyRequest
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
 
+# Long enough for a CPU to open a ResNet's session for load.
+WARM_UP_SECONDS = 6
+
 
 class Load(NamedTuple):
     rate: float  # calls a second

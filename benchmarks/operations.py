@@ -15,10 +15,11 @@ import click
 import grpc
 
 from benchmarks import common
-from benchmarks.load import closed_loop, grpc_caller, stub_for
+from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, stub_for
 from cnnreg import Client
 from cnnreg.protos.classifier_pb2 import ClassifyRequest
 from cnnreg.registry import aliases
+from cnnreg.service.inference.devices import usable_cores
 from tests.serving import Server, eventually
 from tests.support import cnnreg
 
@@ -42,10 +43,18 @@ def overload(registry, images, device, seconds, deadline):
     files = common.photos(images)
     requests = itertools.cycle([ClassifyRequest(model="resnet50", tta="center", images=[f]) for f in files])
     with Server(registry, "resnet50", device=device) as server, stub_for(server.address) as stub:
-        capacity = closed_loop(partial(grpc_caller, server.address, "resnet50", "center"), files, 8, 10).rate
+        load = partial(closed_loop, partial(grpc_caller, server.address, "resnet50", "center"), files, 8)
+        load(WARM_UP_SECONDS)
+        capacity = load(20).rate
         print(f"Capacity: {capacity:.1f} images/s")
         common.print_header(
-            "Until, s", "Good, of capacity", "Refused", "Late", "Refusal p50, ms", "Memory, MB"
+            "Until, s",
+            "Good, of capacity",
+            "Refused",
+            "Late",
+            "Refusal p50, ms",
+            "Memory, MB",
+            "Sender's CPU",
         )
         ended = []
 
@@ -54,6 +63,7 @@ def overload(registry, images, device, seconds, deadline):
 
         start, offered = time.perf_counter(), 0
         for part in range(1, 5):
+            spent = time.process_time()
             while (due := offered / (5 * capacity)) < part * seconds / 4:
                 time.sleep(max(0, start + due - time.perf_counter()))
                 call = stub.Classify.future(next(requests), timeout=deadline or None)
@@ -69,7 +79,9 @@ def overload(registry, images, device, seconds, deadline):
                 codes[grpc.StatusCode.DEADLINE_EXCEEDED],
                 1000 * statistics.median(refusals or [0.0]),
                 server.memory() // 10**6,
+                f"{(time.process_time() - spent) / (seconds / 4) / usable_cores():.1%}",
             )
+        print(f"Capacity afterwards: {load(20).rate:.1f} images/s")
 
 
 @main.command()

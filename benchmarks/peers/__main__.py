@@ -9,9 +9,10 @@ import click
 import numpy as np
 
 from benchmarks import common
-from benchmarks.load import closed_loop, grpc_caller
+from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
 from benchmarks.peers.hosting import PEERS, running
 from cnnreg.registry.manifest import CLASSIFIER
+from cnnreg.service.inference.cpu_sessions import PROVIDER
 from cnnreg.service.inference.devices import usable_cores
 from cnnreg.service.inference.sessions import open_session
 from tests.serving import Server
@@ -37,8 +38,8 @@ TARGETS = [
 
 
 def bare_rate(graph, seconds):
-    """Views a second with no decoding and no server: a thread on each core, one view at a time."""
-    session, view = open_session(graph, "CPUExecutionProvider", {}, 1), np.zeros((1, 224, 224, 3), np.uint8)
+    """Views a second of the plain graph, with no decoding and no server: one at a time on each core."""
+    session, view = open_session(graph, PROVIDER, {}, 1), np.zeros((1, 224, 224, 3), np.uint8)
 
     def run(_):
         start, count = time.perf_counter(), 0
@@ -70,6 +71,7 @@ def main(registry, images, only, seconds, instances, max_batch):
         sent = [common.as_camera_file(file) for file in files[:8]] if camera else files
         load = partial(closed_loop, images=sent, callers=CALLERS, seconds=seconds)
         with Server(registry, model) as server:
+            load(partial(grpc_caller, server.address, model, tta), seconds=WARM_UP_SECONDS)
             # Ours runs before and after the peers, so that a drifting machine favours neither.
             runs, theirs = [load(partial(grpc_caller, server.address, model, tta))], []
             for peer in PEERS:

@@ -72,6 +72,6 @@ def open_for_load(graph: Path) -> Any:
     with tempfile.TemporaryDirectory(prefix="cnnreg-") as folder:
         quicker = Path(folder, "graph.onnx")
         # In this process, the rewriting would stall every call and leave hundreds of megabytes in the heap.
-        command = [sys.executable, "-P", Path(__file__).with_name("winograd.py"), graph, quicker]
-        subprocess.run(command, check=True, capture_output=True, start_new_session=True)
+        program = [sys.executable, "-P", str(Path(__file__).with_name("winograd.py"))]
+        subprocess.run([*program, graph, quicker], check=True, capture_output=True, start_new_session=True)
         return open_session(quicker if quicker.exists() else graph, PROVIDER, {}, 1)

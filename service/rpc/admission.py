@@ -1,7 +1,8 @@
 """Whether a worker takes a call: better to refuse it at once than to answer it too late."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from cnnreg.errors import OverloadedError
@@ -12,6 +13,9 @@ MAX_WAIT_SECONDS = 10.0
 # The part of a call's deadline that it may expect to spend behind others.
 DEADLINE_SHARE = 0.6
 _MEMORY = 0.98
+# A front end doesn't see other front ends' calls finish, so it repeats a refusal only for this long.
+REPEAT_SECONDS = 0.25
+_LIKE_DEADLINES = 1.1
 
 
 class Admission:
@@ -64,3 +68,32 @@ class Admission:
         self._calls += calls
         self._views += views
         self._pixels += pixels
+
+
+class Refusals:
+    """A worker's refusals, which a front end repeats to like calls until the queue has moved.
+
+    Under overload most calls are refused, and carrying each to the worker would take cores from the rest.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[Hashable, tuple[float, str]] = {}  # the call's seconds left, and why
+        self._expiry = 0.0
+
+    @contextmanager
+    def attempt(self, kind: Hashable, seconds_left: float | None) -> Iterator[None]:
+        """Around a call to a worker. Calls of one `kind` ask for the same work, on different images."""
+        now, seconds_left = time.monotonic(), math.inf if seconds_left is None else seconds_left
+        if now > self._expiry:
+            self._recent, self._expiry = {}, now + REPEAT_SECONDS
+        if (refused := self._recent.get(kind)) and seconds_left <= refused[0] * _LIKE_DEADLINES:
+            raise OverloadedError(refused[1])
+        try:
+            yield
+        except OverloadedError as error:
+            self._recent[kind] = seconds_left, str(error)
+            raise
+        except BaseException:
+            self._recent.clear()
+            raise
+        self._recent.clear()

@@ -25,7 +25,7 @@ def add_to(server: grpc.aio.Server, gateway: Gateway) -> None:
 
 class _Classifier(classifier_pb2_grpc.ClassifierServicer):
     def __init__(self, gateway: Gateway) -> None:
-        self._ask = gateway.ask
+        self._ask, self._attempt = gateway.ask, gateway.refusals.attempt
 
     async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
         async with reported(context, "Classify"):
@@ -73,8 +73,10 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
 
     async def _classify(self, context: Context, request: pb.ClassifyRequest) -> pb.ClassifyResponse:
         check_image_count(len(request.images))
-        images, use = list(request.images), Classifying(request.tta or None, tuple(request.scales))
-        records = await self._ask(answers.classify, sum(map(len, images)))(
-            request.model, use, images, request.top or DEFAULT_TOP, context.time_remaining()
-        )
+        use, seconds_left = Classifying(request.tta or None, tuple(request.scales)), context.time_remaining()
+        with self._attempt((request.model, use, len(request.images)), seconds_left):
+            images = list(request.images)
+            records = await self._ask(answers.classify, sum(map(len, images)))(
+                request.model, use, images, request.top or DEFAULT_TOP, seconds_left
+            )
         return pb.ClassifyResponse(results=map(wire.pack_record, records))

@@ -14,6 +14,7 @@ import grpc
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError, UsageError
 from cnnreg.limits import MAX_REQUEST_BYTES, MAX_REQUEST_IMAGES
 from cnnreg.service.rpc import metrics
+from cnnreg.service.rpc.admission import Refusals
 from cnnreg.service.rpc.link import Link
 from cnnreg.service.rpc.worker import Worker
 
@@ -33,6 +34,7 @@ class Gateway:
     def __init__(self) -> None:
         self.draining = False
         self.requests = 0
+        self.refusals = Refusals()
         self._links: list[Link] = []
         self._bytes = 0
 

@@ -1,8 +1,10 @@
 """Overload, cancellation, crashes and shutdown."""
 
+import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import grpc
@@ -85,6 +87,29 @@ def test_admission_refuses_a_call_that_would_miss_its_deadline(monkeypatch):
         gate.finished(10)  # a tenth of a second a view
         with gate.admit(1, 1, seconds_left=1), pytest.raises(OverloadedError, match="deadline"):
             gate.admit(10, 1, seconds_left=1).__enter__()
+
+
+@pytest.mark.parametrize("change", ["an answer", "a cancellation", "time"])
+def test_a_refusal_is_repeated_only_to_like_calls_and_until_something_changes(monkeypatch, change):
+    clock, refusals = SimpleNamespace(monotonic=lambda: 1.0), admission.Refusals()
+    monkeypatch.setattr(admission, "time", clock)
+
+    def who_refuses(kind, seconds_left):
+        workers_refusal = OverloadedError("full")
+        with pytest.raises(OverloadedError, match="full") as refusal, refusals.attempt(kind, seconds_left):
+            raise workers_refusal
+        return "worker" if refusal.value is workers_refusal else "front end"
+
+    calls = [("a", 2), ("a", 2.01), ("a", 1), ("b", 1), ("a", 5), ("a", None), ("a", 60)]
+    expected = ["worker", "front end", "front end", "worker", "worker", "worker", "front end"]
+    assert [who_refuses(*call) for call in calls] == expected
+    if change == "time":
+        clock.monotonic = lambda: 2.0
+    else:
+        with suppress(asyncio.CancelledError), refusals.attempt("c", None):
+            if change == "a cancellation":
+                raise asyncio.CancelledError
+    assert who_refuses("a", 1) == "worker"
 
 
 @pytest.mark.parametrize("role", ["worker", "frontend"])

@@ -109,7 +109,9 @@ class _Service:
         question = _question(request, context)
         tensor = question.tensor
         size = sum(map(len, tensor.flat)) if tensor.dtype == object else tensor.nbytes
-        return _response(request.id, await self._ask(answers.infer, size)(question))
+        kind = (question.reference, question.tta, question.scales, tensor.shape)
+        with self._gateway.refusals.attempt(kind, question.seconds_left):
+            return _response(request.id, await self._ask(answers.infer, size)(question))
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.ModelInferRequest], context: Context
