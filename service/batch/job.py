@@ -216,10 +216,12 @@ class _Run:
 
     def _stopped(self, error: CnnregError) -> CnnregError:
         """A job that has scored nothing leaves nothing to resume."""
+        resumable = type(error)(f"{error}. The job has stopped; the same command carries it on")
         if not self.progress.scored + self.progress.resumed:
             with suppress(CnnregError):
-                if not self.assignment.parts.hold_rows():
-                    self.check_lock()
-                    self.output.ledger.forget(RUNNING)
+                if self.assignment.parts.hold_rows():  # stored, but not yet counted
+                    return resumable
+                self.check_lock()
+                self.output.ledger.forget(RUNNING)
             return error
-        return type(error)(f"{error}. The job has stopped; the same command carries it on")
+        return resumable
