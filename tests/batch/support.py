@@ -1,6 +1,7 @@
 """Sources to score, and ways to read and compare outputs."""
 
 import functools
+import glob
 import io
 import json
 import subprocess
@@ -90,8 +91,9 @@ def writable_bucket(server):
     return bucket
 
 
-def parts(folder="."):
-    return sorted(Path(folder).glob("*cnnreg/work/*/*.part"))
+def parts():
+    """Not Path.glob, which raises if a running job removes a folder under it."""
+    return sorted(map(Path, glob.glob("*cnnreg/work/*/*.part", include_hidden=True)))  # noqa: PTH207
 
 
 def rows(output="out.parquet", **options):

@@ -1,7 +1,6 @@
 """On a real cluster of two nodes, both on loopback."""
 
 import json
-import shutil
 import subprocess
 import tempfile
 import threading
@@ -74,21 +73,31 @@ def is_scoring(node):
     return False
 
 
-def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
-    shards(40)
-    expected = undisturbed()
-    with start("tiny", "photos", "-o", "out.parquet", "--ray", cluster.address) as driver:
+def score_and_kill(cluster, node, registry_folder):
+    """Whether the node was caught scoring, and so died, before the job ended."""
+    with start("tiny", "photos", "-o", "out.parquet", "--overwrite", "--ray", cluster.address) as driver:
         try:
             wait_until(lambda: parts() or driver.poll() is not None, 300)
-            shutil.rmtree(tmp_path / "registry")  # no worker needs it
-            wait_until(lambda: is_scoring(second_node) or driver.poll() is not None, 300)
-            assert driver.poll() is None, driver.stderr.read()
-            cluster.remove_node(second_node, allow_graceful=False)
+            away = registry_folder.rename(registry_folder.with_name("away"))  # no worker needs it
+            wait_until(lambda: is_scoring(node) or driver.poll() is not None, 300)
+            if caught := driver.poll() is None:
+                cluster.remove_node(node, allow_graceful=False)
             said = driver.communicate(timeout=300)[1]
         finally:
             driver.kill()
+    away.rename(registry_folder)
     assert (driver.returncode, "Traceback" in said) == (3, False), said
-    assert_same(rows(), expected)
+    return caught
+
+
+def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
+    for count in (40, 160, 640):  # the head may finish a short job before the other node's actor is up
+        shards(count)
+        if score_and_kill(cluster, second_node, tmp_path / "registry"):
+            break
+    else:
+        pytest.fail("the second node never scored")
+    assert_same(rows(), undisturbed())
 
 
 def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):

@@ -3,7 +3,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -37,7 +36,7 @@ from tests.batch.support import (
     undisturbed,
     wait_until,
 )
-from tests.support import cnnreg, register_tiny
+from tests.support import CNNREG, cnnreg, register_tiny
 
 pytestmark = pytest.mark.usefixtures("registry")
 
@@ -154,12 +153,11 @@ def test_ctrl_c_stops_the_command_even_if_it_leaves_a_lock_held():
 
 def test_a_full_disk_stops_the_job_and_costs_no_work():
     fill("photos", 600)
-
-    def leave_no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    full = cnnreg("score", "tiny", "photos", "-o", "out.jsonl", expect=1, preexec_fn=leave_no_room)
-    assert "can't write out.jsonl: File too large" in full.stderr
+    # Not preexec_fn, which can deadlock beside threads; and no bytecode, which the limit would cut short.
+    cramped = ["bash", "-c", 'ulimit -f 100; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "-", *CNNREG]
+    full = subprocess.run([*cramped, "score", "tiny", "photos", "-o", "out.jsonl"], capture_output=True)
+    assert (full.returncode, b"Traceback" in full.stderr) == (1, False)
+    assert b"can't write out.jsonl: File too large" in full.stderr
     assert not Path("out.jsonl").exists()
     assert (
         "600 images, 0 errors. This run scored 0"

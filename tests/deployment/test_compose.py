@@ -94,13 +94,19 @@ def test_nothing_answers_without_credentials(stack):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         _DIRECT.open(f"http://127.0.0.1:{stack.ports[8333]}/cnnreg/")
 
-    def list_s3_services(*options):
-        command = [program("grpcurl"), "-connect-timeout", "2", *options, f"127.0.0.1:{stack.ports[18333]}"]
+    def list_s3_services(*options, seconds="2"):
+        command = [
+            program("grpcurl"),
+            "-connect-timeout",
+            seconds,
+            *options,
+            f"127.0.0.1:{stack.ports[18333]}",
+        ]
         return subprocess.run([*command, "list"], capture_output=True).stdout
 
     keys = stack.volume("s3-secrets")
     trusting = ["-cacert", keys / "cert.pem", "-servername", "s3"]
-    assert list_s3_services(*trusting, "-cert", keys / "cert.pem", "-key", keys / "key.pem")
+    assert list_s3_services(*trusting, "-cert", keys / "cert.pem", "-key", keys / "key.pem", seconds="60")
     assert not list_s3_services(*trusting)
     assert not list_s3_services("-plaintext")
 

@@ -3,12 +3,13 @@
 import pytest
 
 from cnnreg.registry import Registry
+from tests.batch.support import writable_bucket
 
 
 @pytest.fixture(scope="session")
 def bucket(s3_server):
     """Shared by every registry of the session, as each keeps to its own prefix."""
-    return s3_server.new_bucket()
+    return writable_bucket(s3_server)
 
 
 @pytest.fixture

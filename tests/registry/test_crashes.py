@@ -61,16 +61,18 @@ def test_kill_9_during_export_alias_or_gc_leaves_a_whole_registry(registry, proc
         for process in writers:
             process.start()
         try:
-            assert multiprocessing.connection.wait([started for started, _ in pipes], timeout=120)
+            assert multiprocessing.connection.wait([moved for moved, _ in pipes], timeout=120)
         finally:
             for process in writers:
                 time.sleep(delays.uniform(0, 0.15))
                 process.kill()
                 process.join()
         assert [process.exitcode for process in writers] == [-signal.SIGKILL] * 2
+        with registry.database.writing():  # PostgreSQL may still be committing for a killed writer
+            pass
 
         assert upkeep.verify(registry).problems == []
         moves = aliases.history(registry, "model@prod")
         assert registry.resolve("model@prod").number == moves[-1].target
         assert [move.source for move in moves[1:]] == [move.target for move in moves[:-1]]
-    assert len(moves) > rounds / 2
+    assert len(moves) > rounds

@@ -29,14 +29,14 @@ def export_together(environment, barrier, results):
     results.put((own.number, same.number, won))
 
 
-def churn(environment, started):
+def churn(environment, moved):
     """Export, alias, delete and gc without end. Contents recur, so gc and exports want the same files."""
     registry = _open(environment)
     for turn in itertools.count(os.getpid()):
         version = add(registry, content=bytes([turn % 5]) * 100_000)
-        started.send(None)
         with suppress(NotFoundError):  # the other writer has deleted it
             aliases.move(registry, "model@prod", version.number)
+            moved.send(None)
         for summary in registry.versions()[:-2]:
             with suppress(ConflictError, NotFoundError):
                 upkeep.delete(registry, str(summary))
