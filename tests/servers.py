@@ -9,10 +9,12 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+
+from tests.serving import eventually
 
 TOOLS = Path(__file__).parent.parent / ".tools" / "bin"
 
@@ -169,9 +171,17 @@ class S3Server(Server):
                 leftover.unlink(missing_ok=True)
 
     def new_bucket(self):
-        """The `s3://` URL of an empty bucket."""
-        name = _unique("test-")
-        self.filesystem().mkdir(name)
+        """The `s3://` URL of an empty bucket that takes objects: SeaweedFS answers before it has room."""
+        name, files = _unique("test-"), self.filesystem()
+        files.mkdir(name)
+        probes = {f"{name}/probe{number}": bytes(4096) for number in range(16)}
+
+        def takes_objects():
+            with suppress(OSError):
+                return files.pipe(probes)
+
+        eventually(takes_objects, 120)
+        files.rm(list(probes))
         return f"s3://{name}"
 
 

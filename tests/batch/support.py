@@ -7,7 +7,6 @@ import json
 import subprocess
 import tarfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -77,18 +76,6 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-def writable_bucket(server):
-    """SeaweedFS answers before it has room for objects."""
-    bucket = server.new_bucket()
-
-    def takes_objects():
-        with suppress(OSError):
-            return server.filesystem().pipe({f"{bucket}/probe/{at}": image(at) for at in range(16)})
-
-    wait_until(takes_objects)
-    return bucket
 
 
 def parts():

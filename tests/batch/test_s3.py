@@ -24,7 +24,6 @@ from tests.batch.support import (
     tar,
     undisturbed,
     wait_until,
-    writable_bucket,
 )
 from tests.support import json_lines
 
@@ -44,7 +43,7 @@ def s3(s3_server):
 
 @pytest.fixture(scope="module")
 def shared_bucket(s3_server):
-    return writable_bucket(s3_server)
+    return s3_server.new_bucket()
 
 
 @pytest.fixture

@@ -3,13 +3,12 @@
 import pytest
 
 from cnnreg.registry import Registry
-from tests.batch.support import writable_bucket
 
 
 @pytest.fixture(scope="session")
 def bucket(s3_server):
     """Shared by every registry of the session, as each keeps to its own prefix."""
-    return writable_bucket(s3_server)
+    return s3_server.new_bucket()
 
 
 @pytest.fixture

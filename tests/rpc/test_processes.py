@@ -50,16 +50,18 @@ def server(models, tmp_path_factory):
 
 
 def test_a_large_call_neither_starves_others_nor_costs_anything_once_abandoned(server, stub):
-    for abandon in ("cancel", "expire"):
-        before = server.metric("cnnreg_calls_total", status="CANCELLED")
-        call = begun(server, stub, slow(1000))
-        assert stub.Classify(QUICK).results[0].top
-        assert not call.done()
-        call.cancel()
-        if abandon == "expire":
-            with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-                stub.Classify(slow(1000), timeout=0.5)
-        eventually(lambda before=before: server.metric("cnnreg_calls_total", status="CANCELLED") > before)
+    def settle(abandoned):
+        eventually(lambda: server.metric("cnnreg_calls_total", status="CANCELLED") == abandoned)
+        stub.Classify(QUICK)  # it reaches the worker after the cancellation
+
+    call = begun(server, stub, slow(1000))
+    assert stub.Classify(QUICK).results[0].top
+    assert not call.done()
+    call.cancel()
+    settle(1)
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        stub.Classify(slow(1000), timeout=1)
+    settle(2)
     # Turns are fair, so an abandoned call that still ran would do as many views as this one.
     before = server.metric("cnnreg_views_total")
     stub.Classify(slow(10))
@@ -133,14 +135,14 @@ def test_health_is_off_while_there_is_no_worker(server, channel):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_turns_health_off_drains_and_leaves_nothing(server, channel, stub, stop):
-    children, call = server.children(), begun(server, stub, slow(15))
-    (worker,) = server.children("worker")
+    children, (worker,) = server.children(), server.children("worker")
+    call = begun(server, stub, slow(40))
     worker.suspend()
     server.process.send_signal(stop)
     eventually(lambda: health(channel) == health_pb2.HealthCheckResponse.NOT_SERVING)
     assert stub.Classify.future(QUICK).code() == grpc.StatusCode.UNAVAILABLE
     worker.resume()
-    assert [result.views for result in call.result().results] == [4] * 15
+    assert [result.views for result in call.result().results] == [4] * 40
     assert server.process.wait(60) == 0
     assert not any(child.is_running() for child in children)
     assert not list(server.folder.glob("cnnreg-*"))
