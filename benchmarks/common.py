@@ -1,6 +1,8 @@
 """What the benchmarks share: their options, models, photos and tables."""
 
 import io
+import statistics
+import time
 from pathlib import Path
 
 import click
@@ -42,6 +44,15 @@ def as_camera_file(photo):
 def resaved(photo, format, size=None):
     image = Image.open(io.BytesIO(photo)).convert("RGB")
     return encode(image.resize(size) if size else image, format)
+
+
+def seconds_of(action, repeats=1):
+    def once():
+        start = time.perf_counter()
+        action()
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(repeats))
 
 
 def print_header(*titles):

@@ -1,10 +1,12 @@
 """The load generator: callers that each send one image, wait for the answer, and send the next."""
 
 import itertools
+import multiprocessing
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -74,3 +76,16 @@ def grpc_caller(address, model, tta):
 
     with stub_for(address) as stub:
         yield call
+
+
+def _client_process(address, model, tta, files, callers, seconds):
+    return closed_loop(partial(grpc_caller, address, model, tta), files, callers, seconds).rate
+
+
+def many_callers(address, model, tta, files, processes, seconds):
+    """From several processes, as one Python client can't keep a GPU busy."""
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        runs = [
+            pool.submit(_client_process, address, model, tta, files, 64, seconds) for _ in range(processes)
+        ]
+        return sum(run.result() for run in runs)

@@ -1,18 +1,17 @@
 """The registry's speed at 10,000 versions of 1,000 classes: `python -m benchmarks.registry [--quick]`."""
 
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
 
+from benchmarks.common import seconds_of
 from cnnreg.cli.output import print_table
 from cnnreg.registry import Registry, aliases
 from cnnreg.registry.manifest import CLASSIFIER, Manifest, Origin, Preprocessing
+from tests.support import cnnreg
 
 NAMES = 10
 MANIFEST = Manifest(
@@ -25,12 +24,7 @@ MANIFEST = Manifest(
 
 
 def median_ms(action: Callable[[], object], repeats: int) -> str:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return f"{1000 * statistics.median(times):.1f}"
+    return f"{1000 * seconds_of(action, repeats):.1f}"
 
 
 def measure(folder: Path, count: int, repeats: int) -> dict[str, str]:
@@ -47,10 +41,8 @@ def measure(folder: Path, count: int, repeats: int) -> dict[str, str]:
     aliases.move(registry, "model0@prod", 1)
     figures["Registry.route, ms"] = median_ms(lambda: registry.route("model0@prod"), 100)
     for words in ("list", "list --json", "show model0", "alias model0@prod 1", "gc", "verify"):
-        command = [sys.executable, "-m", "cnnreg", *words.split(), "--registry", str(registry)]
-        figures[f"cnnreg {words}, ms"] = median_ms(
-            lambda command=command: subprocess.run(command, check=True, capture_output=True), repeats
-        )
+        command = partial(cnnreg, *words.split(), "--registry", registry)
+        figures[f"cnnreg {words}, ms"] = median_ms(command, repeats)
     figures["index, MB"] = f"{(folder / 'registry' / 'cnnreg.db').stat().st_size / 1e6:.1f}"
     return figures
 

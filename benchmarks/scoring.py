@@ -18,7 +18,6 @@ import psutil
 from benchmarks import common
 from cnnreg.registry import Registry
 from tests.batch.proxy import Proxy
-from tests.batch.support import writable_bucket
 from tests.servers import S3Server
 from tests.support import CNNREG, encode, picture, register_tiny
 
@@ -100,7 +99,7 @@ def slow_s3(folder, registry, images, count):
     os.environ.update(server.environment)
     server.start()
     try:
-        bucket, options = writable_bucket(server), ["--tta", "center", "--registry", registry, "--overwrite"]
+        bucket, options = server.new_bucket(), ["--tta", "center", "--registry", registry, "--overwrite"]
         local = run(folder, "resnet50", "photos", *options)
         server.filesystem().pipe(
             {f"{bucket}/{name}": content for name, content in files.items()}, batch_size=8

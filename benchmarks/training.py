@@ -3,9 +3,6 @@
 CIFAR is an unpacked CIFAR-10, as `{train,test}/CLASS/N.jpg`.
 """
 
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,6 +21,7 @@ from torchvision import datasets, models, transforms
 from cnnreg.cli.output import print_table
 from cnnreg.registry import Registry
 from cnnreg.registry.manifest import WEIGHTS
+from tests import support
 
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 PHOTO_SIZE = (500, 375)
@@ -32,18 +30,9 @@ quick_option = click.option("--quick", is_flag=True, help="Only check that it wo
 
 def cnnreg(folder: Path, *arguments: object) -> tuple[dict[str, Any], float]:
     """The command's first result, and its wall time with start-up and export."""
-    command = [
-        sys.executable,
-        "-m",
-        "cnnreg",
-        *map(str, arguments),
-        "--json",
-        "--registry",
-        f"{folder}/registry",
-    ]
     started = time.perf_counter()
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    return json.loads(output.splitlines()[0]), time.perf_counter() - started
+    done = support.cnnreg(*arguments, "--json", "--registry", folder / "registry")
+    return support.json_lines(done.stdout)[0], time.perf_counter() - started
 
 
 @contextmanager

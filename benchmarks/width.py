@@ -1,7 +1,6 @@
 """`python -m benchmarks.width`: each feature through each interface, on small and large inputs."""
 
 import itertools
-import statistics
 import tempfile
 import time
 from contextlib import contextmanager
@@ -13,19 +12,11 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from benchmarks import common
-from benchmarks.load import closed_loop, grpc_caller
+from benchmarks.common import seconds_of
+from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
 from cnnreg import Classifier, Client
 from tests.serving import Server
 from tests.support import cnnreg, json_lines
-
-
-def seconds_of(action, repeats=1):
-    def once():
-        start = time.perf_counter()
-        action()
-        return time.perf_counter() - start
-
-    return statistics.median(once() for _ in range(repeats))
 
 
 def commands(registry, photo, camera, device):
@@ -65,7 +56,7 @@ def time_commands(registry, files, device, folder):
         common.print_row("`classify resnet50 --server`", seconds_of(remote, 3), "", "")
         connect = partial(grpc_caller, server.address, "resnet50", "center")
         alone = closed_loop(connect, files, 1, 5)
-        closed_loop(connect, files, 32, 3)
+        closed_loop(connect, files, 32, 2 * WARM_UP_SECONDS)
         print(f"\nOne caller: p50 {alone.milliseconds(50):.0f} ms, p99 {alone.milliseconds(99):.0f} ms")
         print(f"The server holds {server.memory() // 10**6} MB after 32 callers")
 
@@ -93,7 +84,7 @@ def steady_rate(records, seconds):
 
 
 def score_rate(registry, model, tta, files, count, device, folder):
-    """Without the start-up, which a job of one image shows."""
+    """Without the start-up, which a job of one image shows. On a CPU, its first seconds are slower."""
     for number, file in enumerate(files):
         (folder / f"{number}.jpg").write_bytes(file)
 
@@ -130,13 +121,16 @@ def time_interfaces(registry, files, device, folder, seconds):
         "Images/s", "`Classifier`", "`score`", "gRPC, 8 callers", "Open Inference", "`Client.stream`"
     )
     for title, model, tta, sent in cases:
+        warm_up = WARM_UP_SECONDS * (4 if model == "vgg16" else 1)
         with Classifier(model, registry=registry, tta=tta, device=device) as classifier:
+            steady_rate(classifier.classify(itertools.cycle(sent)), warm_up)
             local = steady_rate(classifier.classify(itertools.cycle(sent)), seconds)
         rates = [
             local,
             score_rate(registry, model, tta, sent[:100], int(2 * local * seconds), device, folder),
         ]
         with Server(registry, model, device=device) as server, Client(server.address) as client:
+            closed_loop(partial(grpc_caller, server.address, model, tta), sent, 8, warm_up)
             for caller in (grpc_caller, open_inference_caller):
                 rates.append(closed_loop(partial(caller, server.address, model, tta), sent, 8, seconds).rate)
             batch = list(itertools.islice(itertools.cycle(sent), int(local * seconds)))

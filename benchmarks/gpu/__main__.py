@@ -1,9 +1,7 @@
 """`python -m benchmarks.gpu`: `score` against torch scripts, and the server against `score`."""
 
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +9,8 @@ import click
 import numpy as np
 
 from benchmarks import common
-from benchmarks.load import closed_loop, grpc_caller
+from benchmarks.gpu.scripts import Scripts
+from benchmarks.load import closed_loop, grpc_caller, many_callers
 from benchmarks.width import score_rate
 from cnnreg import Registry
 from cnnreg.registry.manifest import CLASSIFIER
@@ -36,19 +35,6 @@ def network_alone(registry, model, device, seconds):
     return count / elapsed
 
 
-def _client_process(address, model, tta, files, callers, seconds):
-    return closed_loop(partial(grpc_caller, address, model, tta), files, callers, seconds).rate
-
-
-def many_callers(address, model, tta, files, processes, seconds):
-    """From several processes, as one Python client can't keep a GPU busy."""
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        runs = [
-            pool.submit(_client_process, address, model, tta, files, 64, seconds) for _ in range(processes)
-        ]
-        return sum(run.result() for run in runs)
-
-
 def compare(title, ours, theirs, least=None):
     ratio = ours / theirs
     common.print_row(title, ours, theirs, ratio, least or "", common.verdict(ratio >= least) if least else "")
@@ -57,18 +43,18 @@ def compare(title, ours, theirs, least=None):
 @click.command()
 @common.registry_option
 @common.images_option
-@click.option("--device", default="cuda:0", help="`cpu` only shows that the benchmark works.")
+@click.option(
+    "--device", default="cuda:0", help="Repeat it for more processes. `cpu` only shows that this works."
+)
 @click.option("--untrained", is_flag=True, help="For a host with no network. Leaves `adaptive` out.")
 @click.option("--seconds", default=8.0, help="Of each timing.")
 @click.option("--clients", default=5, help="Processes of 64 callers each.")
 def main(registry, images, device, untrained, seconds, clients):
-    from benchmarks.gpu.scripts import Scripts  # here, so that client processes don't import torch
-
-    weights = ["--untrained"] * untrained
+    weights, first_device = ["--untrained"] * untrained, device.partition(",")[0]
     small, model = (
         cnnreg("export", n, *weights, "--registry", registry).stdout.strip() for n in ("resnet18", "resnet50")
     )
-    files, scripts = common.photos(images), Scripts("resnet50", device, seconds)
+    files, scripts = common.photos(images), Scripts("resnet50", first_device, seconds)
     scored = {}
 
     def score(tta, expected_rate, model=model, files=files):
@@ -90,7 +76,7 @@ def main(registry, images, device, untrained, seconds, clients):
     one_at_a_time = scripts.multi_scale(files)
     compare("`multi-scale`: one image at a time", score("multi-scale", 2 * one_at_a_time), one_at_a_time, 2)
     camera = [common.as_camera_file(file) for file in files[:8]]
-    stock = Scripts("resnet18", device, seconds).stock(camera, "center")
+    stock = Scripts("resnet18", first_device, seconds).stock(camera, "center")
     compare("12 megapixels, ResNet-18: the stock script", score("center", 3 * stock, small, camera), stock, 3)
 
     start = time.perf_counter()
