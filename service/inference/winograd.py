@@ -20,9 +20,8 @@ from onnx_ir.passes import common as passes
 Floats = NDArray[np.float32]
 
 TILE, KERNEL, PATCH = 4, 3, 6
-# Outside these, moving data costs more than the arithmetic saves. Narrow maps gain only in the cache.
-MIN_AREA, MIN_CHANNELS = 7 * 7, 128
-MAX_NARROW_AREA, MIN_NARROW_CHANNELS = 64 * 64, 64
+# Below these, moving patches, or weights four times the size, costs what the arithmetic saves.
+MIN_CHANNELS, MIN_AREA = 128, 7 * 7
 
 # Polynomials are evaluated here and at infinity. These round less than 0, ±1, ±2 (Barabasz et al. 2020).
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -54,18 +53,21 @@ def rewrite(graph: Path, target: Path) -> None:
 def _gains(node: ir.Node) -> bool:
     if node.op_identifier() != ("", "Conv", "") or not (weights := _weights(node)):
         return False
-    kernels, attributes, shape = weights[0], node.attributes, node.outputs[0].shape
-    if not (
+    kernels, attributes, size = weights[0], node.attributes, _fixed_size(node)
+    return (
         kernels.dtype == np.float32
         and kernels.shape[2:] == (KERNEL, KERNEL)
         and attributes.get_int("group", 1) == 1
         and set(attributes.get_ints("pads", [0])) == {1}
         and {*attributes.get_ints("strides", [1]), *attributes.get_ints("dilations", [1])} == {1}
-    ):
-        return False
-    area = math.prod(side if isinstance(side, int) else math.inf for side in shape[2:]) if shape else math.inf
-    fewest = MIN_NARROW_CHANNELS if area <= MAX_NARROW_AREA else MIN_CHANNELS
-    return area >= MIN_AREA and min(kernels.shape[:2]) >= fewest
+        and min(kernels.shape[:2]) >= MIN_CHANNELS
+        and (size is None or math.prod(size) >= MIN_AREA)
+    )
+
+
+def _fixed_size(convolution: ir.Node) -> list[int] | None:
+    sides = [side for side in (convolution.outputs[0].shape or ())[2:] if isinstance(side, int)]
+    return sides if len(sides) == 2 else None
 
 
 def _weights(convolution: ir.Node) -> list[Floats]:
@@ -96,7 +98,10 @@ class _Writer:
 
 def _replace(graph: ir.Graph, convolution: ir.Node, op: _Writer) -> None:
     old, (result,) = [convolution], convolution.outputs
-    y = _convolve(op, op("Transpose", convolution.inputs[0], perm=[0, 2, 3, 1]), *_weights(convolution))
+    x = op("Transpose", convolution.inputs[0], perm=[0, 2, 3, 1])
+    # From a fixed size, ONNX Runtime works out all the indices once, as it loads.
+    size = _fixed_size(convolution) or op("Gather", op("Shape", x), [1, 2])
+    y = _convolve(op, x, op("Identity", size), *_weights(convolution))
     # With the ReLU ahead of it, ONNX Runtime merges the last transposition into the next layer.
     if [reader.op_type for reader in result.consumers()] == ["Relu"] and not result.is_graph_output():
         old, y = [convolution, *result.consumers()], op("Relu", y)
@@ -106,10 +111,11 @@ def _replace(graph: ir.Graph, convolution: ir.Node, op: _Writer) -> None:
     ir.convenience.replace_nodes_and_values(graph, convolution, old, op.tape.nodes, old[-1].outputs, [y])
 
 
-def _convolve(op: _Writer, x: ir.Value, kernels: Floats, bias: Floats | None = None) -> ir.Value:
+def _convolve(
+    op: _Writer, x: ir.Value, size: ir.Value, kernels: Floats, bias: Floats | None = None
+) -> ir.Value:
     """Both `x` and the result are [batch, height, width, channels]."""
     filters, channels, places = *kernels.shape[:2], PATCH * PATCH
-    size = op("Gather", op("Shape", x), [1, 2])
     tiles = op("Div", op("Add", size, TILE - 1), TILE)
 
     # One row and column of zeros ahead; behind, enough to fill the last tiles.

@@ -73,7 +73,7 @@ def test_a_residual_block_is_the_same_at_any_size(session, batch, height, width)
 @pytest.mark.parametrize("outputs", [["inner", "y"], ["positive", "branch"]])
 def test_outputs_on_either_side_of_a_relu_keep_their_names_and_values(tmp_path, outputs):
     declared = ", ".join(f"float[n, c{name}, h, w] {name}" for name in outputs)
-    graph, inputs = save(tmp_path, BLOCK, declared, **WEIGHTS), {"x": noise(2, 128, 9, 6)}
+    graph, inputs = save(tmp_path, BLOCK, declared, "128, 13, 14", **WEIGHTS), {"x": noise(2, 128, 13, 14)}
     expected = open_session(graph, PROVIDER, {}, 1).run(outputs, inputs)
     for actual, wanted in zip(open_rewritten(graph).run(outputs, inputs), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-4)
