@@ -21,6 +21,7 @@ WARM_UP_SECONDS = 6
 
 class Load(NamedTuple):
     rate: float  # calls a second
+    calls: int  # timed or not
     latencies: list[float]
     answers: dict  # by the image's position
 
@@ -57,7 +58,8 @@ def closed_loop(connect, images, callers, seconds):
         return (len(ends) - 1) / (ends[-1] - ends[0])
 
     with ThreadPoolExecutor(callers) as threads:
-        return Load(sum(threads.map(caller, finished)), latencies, answers)
+        rate = sum(threads.map(caller, finished))
+    return Load(rate, next(turns), latencies, answers)
 
 
 @contextmanager

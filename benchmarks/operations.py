@@ -1,6 +1,7 @@
 """`python -m benchmarks.operations overload|soak|swap`: how the server bears up."""
 
 import itertools
+import os
 import random
 import statistics
 import tempfile
@@ -19,7 +20,6 @@ from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, stub_for
 from cnnreg import Client
 from cnnreg.protos.classifier_pb2 import ClassifyRequest
 from cnnreg.registry import aliases
-from cnnreg.service.inference.devices import usable_cores
 from tests.serving import Server, eventually
 from tests.support import cnnreg
 
@@ -37,24 +37,34 @@ def main():
 @device_option
 @click.option("--seconds", default=120)
 @click.option("--deadline", default=2.0, help="Of each call, in seconds; 0 for none.")
-def overload(registry, images, device, seconds, deadline):
+@click.option("--share-cores", is_flag=True, help="Give the sender no core of its own.")
+def overload(registry, images, device, seconds, deadline, share_cores):
     """Offer five times ResNet-50's capacity, whatever comes back."""
     common.exported(registry, "resnet50")
     files = common.photos(images)
     requests = itertools.cycle([ClassifyRequest(model="resnet50", tta="center", images=[f]) for f in files])
-    with Server(registry, "resnet50", device=device) as server, stub_for(server.address) as stub:
+    # Or the sender, which is five times as busy as at capacity, takes that time from the server.
+    *server_cores, sender_core = cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores if share_cores else server_cores)
+    server = Server(registry, "resnet50", device=device)
+    os.sched_setaffinity(0, cores if share_cores else [sender_core])
+    with server, stub_for(server.address) as stub:
         load = partial(closed_loop, partial(grpc_caller, server.address, "resnet50", "center"), files, 8)
-        load(WARM_UP_SECONDS)
-        capacity = load(20).rate
-        print(f"Capacity: {capacity:.1f} images/s")
+        load(3 * WARM_UP_SECONDS)
+        (worker, *_) = server.children("worker")
+
+        def worked():
+            return sum(worker.cpu_times()[:2])
+
+        def measure_capacity():
+            before, run = worked(), load(20)
+            each = 1000 * (worked() - before) / run.calls
+            print(f"Capacity: {run.rate:.2f} images/s, at {each:.0f} ms of the worker for each")
+            return run.rate
+
+        capacity = measure_capacity()
         common.print_header(
-            "Until, s",
-            "Good, of capacity",
-            "Refused",
-            "Late",
-            "Refusal p50, ms",
-            "Memory, MB",
-            "Sender's CPU",
+            "Until, s", "Good, of capacity", "Refused", "Late", "Refusal p50, ms", "Memory, MB", "Worker, ms"
         )
         ended = []
 
@@ -63,7 +73,7 @@ def overload(registry, images, device, seconds, deadline):
 
         start, offered = time.perf_counter(), 0
         for part in range(1, 5):
-            spent = time.process_time()
+            before = worked()
             while (due := offered / (5 * capacity)) < part * seconds / 4:
                 time.sleep(max(0, start + due - time.perf_counter()))
                 call = stub.Classify.future(next(requests), timeout=deadline or None)
@@ -79,9 +89,9 @@ def overload(registry, images, device, seconds, deadline):
                 codes[grpc.StatusCode.DEADLINE_EXCEEDED],
                 1000 * statistics.median(refusals or [0.0]),
                 server.memory() // 10**6,
-                f"{(time.process_time() - spent) / (seconds / 4) / usable_cores():.1%}",
+                1000 * (worked() - before) / codes[grpc.StatusCode.OK],  # shows a machine that drifts
             )
-        print(f"Capacity afterwards: {load(20).rate:.1f} images/s")
+        measure_capacity()
 
 
 @main.command()
