@@ -1,15 +1,16 @@
 """How a graph uses the cores: all of them for a lone batch, and one for each batch under load."""
 
+import atexit
 import logging
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, Popen
+from typing import IO, Any, cast
 
 from numpy.typing import NDArray
 
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 PROVIDER = "CPUExecutionProvider"
 # The session for load costs time and memory, so it waits until load has lasted longer than opening it takes.
 PATIENCE_SECONDS, PATIENCE_PER_BYTE = 2.0, 2e-8
+
+# Python needn't wait for a rewriting as it exits, but must not end a thread inside ONNX Runtime.
+_opening = threading.Lock()
+atexit.register(_opening.acquire)
 
 
 class Cores:
@@ -57,21 +62,37 @@ class Sessions:
             self._patience -= time.monotonic() - started
         if self._patience < 0 and self._unopened:
             with suppress(IndexError):  # another thread was first
-                threading.Thread(target=self._open, args=[self._unopened.pop()], daemon=False).start()
+                threading.Thread(target=self._open, args=[self._unopened.pop()], daemon=True).start()
         return results
 
     def _open(self, graph: Path) -> None:
+        """On the graph's Winograd form where it has one, and else on the graph itself."""
         try:
-            self.for_load = open_for_load(graph)
-        except (CnnregError, OSError, subprocess.CalledProcessError) as error:
-            log.warning("can't prepare a graph for heavy load, so it runs more slowly: %s", error)
+            with _rewritten(graph) as quicker:
+                self.for_load = quicker and _open_with_one_thread(quicker)
+        except (CnnregError, OSError) as error:
+            log.warning("can't rewrite a graph for heavy load, so it runs more slowly: %s", error)
+        if not self.for_load and self._cores.count > 1:
+            with suppress(CnnregError):
+                self.for_load = _open_with_one_thread(graph)
 
 
-def open_for_load(graph: Path) -> Any:
-    """A session with one thread, on the graph's Winograd form where it has one."""
-    with tempfile.TemporaryDirectory(prefix="cnnreg-") as folder:
-        quicker = Path(folder, "graph.onnx")
-        # In this process, the rewriting would stall every call and leave hundreds of megabytes in the heap.
-        program = [sys.executable, "-P", str(Path(__file__).with_name("winograd.py"))]
-        subprocess.run([*program, graph, quicker], check=True, capture_output=True, start_new_session=True)
-        return open_session(quicker if quicker.exists() else graph, PROVIDER, {}, 1)
+@contextmanager
+def _rewritten(graph: Path) -> Iterator[Path | None]:
+    """By another process: here it would stall every call, and leave hundreds of megabytes in the heap."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("winograd.py")), str(graph)]
+    with tempfile.TemporaryFile("w+") as complaints:
+        child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=complaints, text=True, start_new_session=True)
+        try:
+            path = cast(IO[str], child.stdout).readline().strip()
+            yield Path(path) if path else None
+        finally:
+            child.communicate("\n")
+        if child.returncode:
+            complaints.seek(0)
+            raise CnnregError(complaints.read().strip().rpartition("\n")[2] or f"status {child.returncode}")
+
+
+def _open_with_one_thread(graph: Path) -> Any:
+    with _opening:
+        return open_session(graph, PROVIDER, {}, 1)

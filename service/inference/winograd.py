@@ -4,11 +4,12 @@ ONNX Runtime's CPU convolution already runs at the processor's peak, so only les
 This is Winograd's F(4x4, 3x3) (Lavin and Gray 2016): each 4x4 tile of the output comes from a 6x6 patch
 of the input in 36 products for each pair of channels, where the direct sum takes 144.
 
-As a program, it takes the graph and the file to write.
+As a program, it prints the path of a graph's rewritten form, if any, and removes it on reading a line.
 """
 
 import math
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ Floats = NDArray[np.float32]
 TILE, KERNEL, PATCH = 4, 3, 6
 # Below these, moving patches, or weights four times the size, costs what the arithmetic saves.
 MIN_CHANNELS, MIN_AREA = 128, 7 * 7
+_OLDEST_OPSET = 13
 
 # Polynomials are evaluated here and at infinity. These round less than 0, ±1, ±2 (Barabasz et al. 2020).
 _POINTS = (0, 1, -1, 0.5, -2)
@@ -38,22 +40,28 @@ _FROM_KERNEL = np.kron(_evaluation(KERNEL), _evaluation(KERNEL)).astype(np.float
 _TO_TILE = np.kron(_evaluation(TILE), _evaluation(TILE)).T.astype(np.float32)
 
 
-def rewrite(graph: Path, target: Path) -> None:
-    """Write an equal graph, up to rounding, unless no layer would gain."""
+def rewrite(graph: Path, target: Path) -> bool:
+    """Write an equal graph, up to rounding, if any layer would gain."""
     model = ir.load(graph, format="protobuf")
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    if convolutions := [node for node in model.graph if _gains(node)]:
-        for number, convolution in enumerate(convolutions):
-            _replace(model.graph, convolution, _Writer(f"winograd{number}"))
-        passes.RemoveUnusedNodesPass()(model)
-        # The weights go in a file of their own, which saves two copies in memory. Shapes can't.
-        ir.save(model, target, external_data=f"{target.name}.data", size_threshold_bytes=2**12)
+    convolutions = [node for node in model.graph if _gains(node)]
+    if not convolutions or model.opset_imports[""] < _OLDEST_OPSET:
+        return False
+    for node in model.graph:
+        for value in node.outputs:
+            value.shape = None  # or ONNX Runtime would put a stale one in place of `Shape`
+    for number, convolution in enumerate(convolutions):
+        _replace(model.graph, convolution, _Writer(f"winograd{number}"))
+    passes.RemoveUnusedNodesPass()(model)
+    # The weights go in a file of their own, which saves two copies in memory. Shapes can't.
+    ir.save(model, target, external_data=f"{target.name}.data", size_threshold_bytes=2**12)
+    return True
 
 
 def _gains(node: ir.Node) -> bool:
     if node.op_identifier() != ("", "Conv", "") or not (weights := _weights(node)):
         return False
-    kernels, attributes, size = weights[0], node.attributes, _fixed_size(node)
+    kernels, attributes = weights[0], node.attributes
     return (
         kernels.dtype == np.float32
         and kernels.shape[2:] == (KERNEL, KERNEL)
@@ -61,13 +69,14 @@ def _gains(node: ir.Node) -> bool:
         and set(attributes.get_ints("pads", [0])) == {1}
         and {*attributes.get_ints("strides", [1]), *attributes.get_ints("dilations", [1])} == {1}
         and min(kernels.shape[:2]) >= MIN_CHANNELS
-        and (size is None or math.prod(size) >= MIN_AREA)
+        and _likely_area(node) >= MIN_AREA
     )
 
 
-def _fixed_size(convolution: ir.Node) -> list[int] | None:
-    sides = [side for side in (convolution.outputs[0].shape or ())[2:] if isinstance(side, int)]
-    return sides if len(sides) == 2 else None
+def _likely_area(convolution: ir.Node) -> float:
+    """Only a guide: for some imported graphs, the inferred sizes aren't the real ones."""
+    sides = (convolution.outputs[0].shape or (None,) * 4)[2:]
+    return math.prod(side if isinstance(side, int) and side > 0 else math.inf for side in sides)
 
 
 def _weights(convolution: ir.Node) -> list[Floats]:
@@ -98,12 +107,10 @@ class _Writer:
 
 def _replace(graph: ir.Graph, convolution: ir.Node, op: _Writer) -> None:
     old, (result,) = [convolution], convolution.outputs
-    x = op("Transpose", convolution.inputs[0], perm=[0, 2, 3, 1])
-    # From a fixed size, ONNX Runtime works out all the indices once, as it loads.
-    size = _fixed_size(convolution) or op("Gather", op("Shape", x), [1, 2])
-    y = _convolve(op, x, op("Identity", size), *_weights(convolution))
+    y = _convolve(op, op("Transpose", convolution.inputs[0], perm=[0, 2, 3, 1]), *_weights(convolution))
     # With the ReLU ahead of it, ONNX Runtime merges the last transposition into the next layer.
-    if [reader.op_type for reader in result.consumers()] == ["Relu"] and not result.is_graph_output():
+    readers = [(reader.op_type, reader.graph) for reader in result.consumers()]
+    if readers == [("Relu", graph)] and not result.is_graph_output():
         old, y = [convolution, *result.consumers()], op("Relu", y)
     y = op("Transpose", y, perm=[0, 3, 1, 2])
     for constant in op.tape.initializers:
@@ -111,11 +118,10 @@ def _replace(graph: ir.Graph, convolution: ir.Node, op: _Writer) -> None:
     ir.convenience.replace_nodes_and_values(graph, convolution, old, op.tape.nodes, old[-1].outputs, [y])
 
 
-def _convolve(
-    op: _Writer, x: ir.Value, size: ir.Value, kernels: Floats, bias: Floats | None = None
-) -> ir.Value:
+def _convolve(op: _Writer, x: ir.Value, kernels: Floats, bias: Floats | None = None) -> ir.Value:
     """Both `x` and the result are [batch, height, width, channels]."""
     filters, channels, places = *kernels.shape[:2], PATCH * PATCH
+    size = op("Gather", op("Shape", x), [1, 2])
     tiles = op("Div", op("Add", size, TILE - 1), TILE)
 
     # One row and column of zeros ahead; behind, enough to fill the last tiles.
@@ -160,4 +166,7 @@ def _output_pixels(op: _Writer, size: ir.Value, tiles: ir.Value) -> ir.Value:
 
 
 if __name__ == "__main__":
-    rewrite(*map(Path, sys.argv[1:]))
+    with tempfile.TemporaryDirectory(prefix="cnnreg-") as folder:
+        if rewrite(Path(sys.argv[1]), rewritten := Path(folder, "graph.onnx")):
+            print(rewritten, flush=True)
+            sys.stdin.readline()  # which also ends if the parent dies

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from cnnreg.errors import OverloadedError
 
+FULL = "the server is full ({}); try again shortly"
 # The engine works through a large call piece by piece, so none counts for more than this part of a limit.
 LARGEST_SHARE = 1 / 16
 MAX_WAIT_SECONDS = 10.0
@@ -16,6 +17,10 @@ _MEMORY = 0.98
 # A front end doesn't see other front ends' calls finish, so it repeats a refusal only for this long.
 REPEAT_SECONDS = 0.25
 _LIKE_DEADLINES = 1.1
+
+
+class BusyError(OverloadedError):
+    """A refusal that the same call would get with other images too."""
 
 
 class Admission:
@@ -33,8 +38,10 @@ class Admission:
         pixels = min(pixels, int(self._max_pixels * LARGEST_SHARE))
         if not self._calls:
             self._last_progress = time.monotonic()
-        elif reason := self._refusal(views, pixels, seconds_left):
-            raise OverloadedError(f"the server is full ({reason}); try again shortly")
+        elif self._pixels + pixels > self._max_pixels:
+            raise OverloadedError(FULL.format("too many pixels are queued"))
+        elif reason := self._refusal(views, seconds_left):
+            raise BusyError(FULL.format(reason))
         self._count(1, views, pixels)
         try:
             yield
@@ -48,11 +55,9 @@ class Admission:
         self._recent_views = _MEMORY * self._recent_views + views
         self._last_progress = now
 
-    def _refusal(self, views: int, pixels: int, seconds_left: float | None) -> str | None:
+    def _refusal(self, views: int, seconds_left: float | None) -> str | None:
         if self._views + views > self._max_views:
             return "too many views are queued"
-        if self._pixels + pixels > self._max_pixels:
-            return "too many pixels are queued"
         pace = self._recent_seconds / max(self._recent_views, 1)
         if self._calls * pace > MAX_WAIT_SECONDS:
             return "too many calls are queued"
@@ -87,10 +92,10 @@ class Refusals:
         if now > self._expiry:
             self._recent, self._expiry = {}, now + REPEAT_SECONDS
         if (refused := self._recent.get(kind)) and seconds_left <= refused[0] * _LIKE_DEADLINES:
-            raise OverloadedError(refused[1])
+            raise BusyError(refused[1])
         try:
             yield
-        except OverloadedError as error:
+        except BusyError as error:
             self._recent[kind] = seconds_left, str(error)
             raise
         except BaseException:

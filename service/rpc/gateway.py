@@ -14,7 +14,7 @@ import grpc
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError, UsageError
 from cnnreg.limits import MAX_REQUEST_BYTES, MAX_REQUEST_IMAGES
 from cnnreg.service.rpc import metrics
-from cnnreg.service.rpc.admission import Refusals
+from cnnreg.service.rpc.admission import FULL, Refusals
 from cnnreg.service.rpc.link import Link
 from cnnreg.service.rpc.worker import Worker
 
@@ -64,7 +64,7 @@ class Gateway:
                 )
             link = min(self._links, key=lambda link: len(link.pending))
             if max(self._bytes, link.unsent_bytes) + size > MAX_QUEUED_BYTES:
-                raise OverloadedError("the server is full (too many bytes are queued); try again shortly")
+                raise OverloadedError(FULL.format("too many bytes are queued"))
             self._bytes, self.requests = self._bytes + size, self.requests + 1
             try:
                 return await link.call(function, *arguments)  # type: ignore[no-any-return]

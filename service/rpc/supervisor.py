@@ -103,7 +103,6 @@ def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -
         restarts = Counter("cnnreg_restarts", "Processes replaced", registry=totals)
         # With a heap for every thread, glibc would keep the largest image that each has ever decoded.
         environment = {"MALLOC_ARENA_MAX": str(settings.cores), "GRPC_VERBOSITY": "ERROR", **os.environ}
-        environment["TMPDIR"] = str(folder)  # so that even a killed worker leaves no file behind
         if settings.metrics:
             environment["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
             multiprocess.MultiProcessCollector(totals, folder)  # type: ignore[no-untyped-call]

@@ -1,7 +1,11 @@
 """The rewritten convolutions, against torch's."""
 
 import logging
+import os
+import sys
 import tempfile
+from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import onnx
@@ -10,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnreg.service.inference import cpu_sessions
+from cnnreg.service.inference import cpu_sessions, winograd
 from cnnreg.service.inference.cpu_sessions import PROVIDER, Cores, Sessions
 from cnnreg.service.inference.sessions import open_session
 from cnnreg.service.inference.winograd import rewrite
@@ -97,6 +101,39 @@ def test_other_convolutions_are_left_alone(tmp_path, body, size, kernels):
     graph = save(tmp_path, f"{body.replace('y =', 'z =')} y = Relu(z)", size=size, k=noise(*kernels))
     rewrite(graph, tmp_path / "rewritten.onnx")
     assert list(tmp_path.iterdir()) == [graph]
+
+
+@pytest.mark.parametrize(
+    ("first", "size", "real"),
+    [
+        ("z = Identity(x)", "128, h, w", 20),
+        ("s = Constant<value = float[4] {1, 1, 0.9, 0.9}>() z = Resize(x, , s)", "128, 10, 10", 10),
+        ("z = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)", "128, 15, 15", 15),
+    ],
+)
+def test_sizes_that_are_stated_or_inferred_wrongly_change_nothing(tmp_path, first, size, real):
+    body = f"{first} c = Conv<pads = [1, 1, 1, 1]>(z, k) y = Neg(c)"
+    graph, inputs = save(tmp_path, body, size=size, k=WEIGHTS["first"]), {"x": noise(1, 128, real, real)}
+    if "h" in size:  # as when someone frees the input of a graph that was exported at one size
+        model = onnx.load(graph, "protobuf")
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info("c", 1, [1, 136, 14, 14]))
+        onnx.save(model, graph)
+    expected = open_session(graph, PROVIDER, {}, 1).run(None, inputs)
+    np.testing.assert_allclose(open_rewritten(graph).run(None, inputs), expected, atol=1e-4)
+
+
+def test_an_old_opset_is_left_alone(tmp_path):
+    assert not rewrite(save(tmp_path, BLOCK, opset=11, **WEIGHTS), tmp_path / "rewritten.onnx")
+
+
+def test_a_parent_that_exits_during_the_rewriting_leaves_nothing(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-P", winograd.__file__, save(tmp_path, BLOCK, **WEIGHTS)]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as child:
+        assert Path(child.stdout.readline().strip()).is_relative_to(scratch)
+        assert list(scratch.iterdir())
+    assert not list(scratch.iterdir())
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -60,7 +60,7 @@ def test_a_large_call_neither_starves_others_nor_costs_anything_once_abandoned(s
     call.cancel()
     settle(1)
     with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-        stub.Classify(slow(1000), timeout=1)
+        stub.Classify(slow(1000), timeout=2)
     settle(2)
     # Turns are fair, so an abandoned call that still ran would do as many views as this one.
     before = server.metric("cnnreg_views_total")
@@ -97,7 +97,7 @@ def test_a_refusal_is_repeated_only_to_like_calls_and_until_something_changes(mo
     monkeypatch.setattr(admission, "time", clock)
 
     def who_refuses(kind, seconds_left):
-        workers_refusal = OverloadedError("full")
+        workers_refusal = admission.BusyError("full")
         with pytest.raises(OverloadedError, match="full") as refusal, refusals.attempt(kind, seconds_left):
             raise workers_refusal
         return "worker" if refusal.value is workers_refusal else "front end"
@@ -112,6 +112,17 @@ def test_a_refusal_is_repeated_only_to_like_calls_and_until_something_changes(mo
             if change == "a cancellation":
                 raise asyncio.CancelledError
     assert who_refuses("a", 1) == "worker"
+
+
+def test_a_giant_images_refusal_is_not_repeated_to_a_small_one():
+    gate, refusals = admission.Admission(views=1600, pixels=1600), admission.Refusals()
+    with ExitStack() as queued:
+        for _ in range(16):
+            queued.enter_context(gate.admit(1, 99, None))
+        with pytest.raises(OverloadedError, match="pixels"), refusals.attempt("a", None):
+            queued.enter_context(gate.admit(1, 99, None))
+        with refusals.attempt("a", None):
+            queued.enter_context(gate.admit(1, 1, None))
 
 
 @pytest.mark.parametrize("role", ["worker", "frontend"])
