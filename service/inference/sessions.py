@@ -16,6 +16,7 @@ def open_session(graph: Path | bytes, provider: str, settings: dict[str, str], t
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
     options.enable_mem_pattern = False  # it would set a block aside for every batch shape, for no gain
+    options.enable_cpu_mem_arena = False  # each session would keep the most that it has ever needed
     # A thread that spins while it waits takes a core from decoding, or from another batch.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
