@@ -1,6 +1,7 @@
 """Where a supervised process starts. It runs until its line to the supervisor closes, for any reason."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import sys
@@ -12,6 +13,15 @@ import uvloop
 
 from cnnreg.errors import CnnregError
 from cnnreg.service.rpc.logs import start_logging
+
+TRIM_SECONDS = 10
+
+
+async def _keep_trimming_the_heap() -> None:
+    """glibc holds on to what is freed in the middle of its heap: unloaded models, and large images."""
+    while trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await asyncio.sleep(TRIM_SECONDS)
+        await asyncio.to_thread(trim, 0)
 
 
 async def _run(role: str, line: Connection) -> None:
@@ -29,10 +39,12 @@ async def _run(role: str, line: Connection) -> None:
 
     loop.add_reader(line.fileno(), hung_up)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
+    trimming = asyncio.create_task(_keep_trimming_the_heap())
     try:
         await resolve_name(role)(settings, *arguments, stop=stop, ready=report)
     except (CnnregError, OSError) as error:
         report(error)
+    trimming.cancel()
     await asyncio.sleep(0)  # lets the last answers out
     os._exit(0)  # without waiting for a thread that is loading a model or stuck on the database
 
