@@ -49,14 +49,17 @@ class S3Store:
         probe = f"{self}/{partial_name()}"
         with self._s3() as s3:
             s3.pipe_file(probe, b"")
-            with suppress(PermissionError):  # a writer needs no right to delete; gc will
-                s3.rm_file(probe)
+            _discard(s3, probe)
 
     def put(self, source: Path) -> Blob:
         # Through the cache, so that what is uploaded is what was hashed.
         blob = self._cache.put(source)
+        # And under another name, as SeaweedFS stores an empty object for an upload that is cut short.
+        partial = f"{self}/{partial_name()}"
         with self._s3() as s3:
-            s3.put_file(str(self._cache.path(blob)), f"{self}/{blob.sha256}", chunksize=s3.default_block_size)
+            s3.put_file(str(self._cache.path(blob)), partial, chunksize=s3.default_block_size)
+            s3.cp_file(partial, f"{self}/{blob.sha256}")
+            _discard(s3, partial)
         self._trim_cache()
         return blob
 
@@ -102,3 +105,8 @@ class S3Store:
         with self._s3() as s3:
             for name in names:  # one by one, as the bulk call hides refusals
                 s3.rm_file(f"{self}/{name}")
+
+
+def _discard(s3: S3FileSystem, partial: str) -> None:
+    with suppress(PermissionError):  # a writer needs no right to delete; gc will
+        s3.rm_file(partial)

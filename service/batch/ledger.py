@@ -141,8 +141,9 @@ class Parts:
     def by_unit(self) -> dict[str, list[Part]]:
         """For each unit, parts that follow one another from its first row, as far as any do."""
         found = defaultdict(list)
-        for name, _ in store_for(self.folder).walk(self.folder):
-            if name.endswith(".part") and not name.startswith("."):
+        for name, stat in store_for(self.folder).walk(self.folder):
+            # SeaweedFS stores an empty object for an upload that is cut short.
+            if name.endswith(".part") and not name.startswith(".") and stat and stat.size:
                 part = Part.parse(name)
                 found[part.unit].append(part)
         return {unit: longest_chain(parts) for unit, parts in found.items()}

@@ -151,6 +151,15 @@ def test_ctrl_c_stops_the_command_even_if_it_leaves_a_lock_held():
     assert score(output="out.csv").images == 200
 
 
+def test_a_part_that_was_stored_empty_is_scored_again(monkeypatch):
+    monkeypatch.setattr(scorer, "PART_ROWS", 10)
+    photos = fill("photos", 60)
+    interrupt(output="out/")
+    min(Path().rglob("*.part")).write_bytes(b"")
+    score(output="out/")
+    assert sources("out/") == photos
+
+
 def test_a_full_disk_stops_the_job_and_costs_no_work():
     fill("photos", 600)
     # Not preexec_fn, which can deadlock beside threads; and no bytecode, which the limit would cut short.
