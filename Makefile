@@ -14,9 +14,10 @@ test: lint
 # Against real PostgreSQL, S3, Ray and other projects' clients.
 test-integration: .venv/installed
 	bash tests/integration/install.sh
-	$(BIN)/pytest -m integration
+	$(BIN)/pytest -m 'integration and not slow'
 
 test-slow: .venv/installed
+	bash tests/integration/install.sh
 	$(BIN)/pytest -m slow --timeout 3600
 
 lint: .venv/installed

@@ -96,7 +96,10 @@ class Ledger:
             raise IntegrityError(f"{path} is damaged; delete it to start again") from None
 
     def save(self, name: str, job: Job) -> None:
-        store_for(self.folder).write(f"{self.folder}/{name}", msgspec.json.encode(job))
+        """By way of another name, so that an upload which is cut short spares the last record."""
+        store, path = store_for(self.folder), f"{self.folder}/{name}"
+        store.write(f"{path}.new", msgspec.json.encode(job))
+        store.move(f"{path}.new", path)
 
     def forget(self, name: str) -> None:
         store_for(self.folder).remove(f"{self.folder}/{name}")
