@@ -48,7 +48,7 @@ class Gateway:
             link = await Link.connect(socket)
             self._links.append(link)
             await changed()
-            await link.receive_answers()
+            await link.lost.wait()
             self._links.remove(link)
             await changed()
 

@@ -6,114 +6,140 @@ import logging
 import pickle
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from cnnreg.errors import CnnregError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-_BUFFER_BYTES = 2**22
 _LENGTH_BYTES = 4
+_WORKER_GONE = "the worker stopped and is being replaced; try again"
 
 
-class Link:
+class _Line(asyncio.BufferedProtocol):
+    """Messages, each after its length. asyncio's streams would copy a photo three times more."""
+
+    _received: Callable[..., None]  # takes what the other side's `_send` was given
+    _unfilled: memoryview
+    _when_full: Callable[[], None]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._expect(_LENGTH_BYTES, self._length_came)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unfilled
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._unfilled = self._unfilled[nbytes:]
+        if not self._unfilled:
+            self._when_full()
+
+    def _expect(self, count: int, then: Callable[[bytearray], None]) -> None:
+        buffer = bytearray(count)
+        self._unfilled, self._when_full = memoryview(buffer), partial(then, buffer)
+
+    def _length_came(self, length: bytearray) -> None:
+        self._expect(int.from_bytes(length), self._body_came)
+
+    def _body_came(self, body: bytearray) -> None:
+        self._expect(_LENGTH_BYTES, self._length_came)
+        self._received(*pickle.loads(body))
+
+    def _send(self, *message: object) -> None:
+        # No need to drain: admission bounds what is in flight.
+        if not self._transport.is_closing():
+            parts: list[memoryview] = []  # to a file, pickle passes large bytes and arrays on as they are
+            file = SimpleNamespace(write=lambda part: parts.append(pickle.PickleBuffer(part).raw()))
+            pickle.dump(message, file, pickle.HIGHEST_PROTOCOL)
+            self._transport.writelines([sum(map(len, parts)).to_bytes(_LENGTH_BYTES), *parts])
+
+
+class Link(_Line):
     """The front end's side."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._numbers = itertools.count()
+    def __init__(self) -> None:
         self.pending: dict[int, asyncio.Future[Any]] = {}
+        self.lost = asyncio.Event()  # set when the worker has gone, and its calls have failed
+        self._numbers = itertools.count()
 
     @classmethod
     async def connect(cls, socket: Path) -> "Link":
         """Wait until the worker listens, which it does once it is warm."""
         while True:
             with suppress(OSError):
-                return cls(*await asyncio.open_unix_connection(socket, limit=_BUFFER_BYTES))
+                _, link = await asyncio.get_running_loop().create_unix_connection(cls, str(socket))
+                return link
             await asyncio.sleep(0.02)
 
     @property
     def unsent_bytes(self) -> int:
         """A stalled worker leaves even abandoned requests here."""
-        return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
+        return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()
 
     async def call(self, function: Callable[..., Awaitable[Any]], *arguments: object) -> Any:
         """Await `function(worker, *arguments)` in the worker. Cancelling this cancels that."""
+        if self.lost.is_set():
+            raise UnavailableError(_WORKER_GONE)
         number = next(self._numbers)
         answer = self.pending[number] = asyncio.get_running_loop().create_future()
         try:
-            _send(self._writer, (number, function, arguments))
+            self._send(number, function, arguments)
             return await answer
         except asyncio.CancelledError:
-            _send(self._writer, (number, None, ()))
+            self._send(number, None, ())
             raise
         finally:
             del self.pending[number]
 
-    async def receive_answers(self) -> None:
-        """Returns when the worker has gone, having failed its calls."""
-        while message := await _receive(self._reader):
-            number, outcome = message
-            self._settle(number, outcome)
-        self._writer.close()
+    def connection_lost(self, exc: Exception | None) -> None:
         for number in self.pending:
-            self._settle(number, UnavailableError("the worker stopped and is being replaced; try again"))
+            self._received(number, UnavailableError(_WORKER_GONE))
+        self.lost.set()
 
-    def _settle(self, number: int, outcome: object) -> None:
+    def _received(self, number: int, outcome: Any) -> None:
         if (answer := self.pending.get(number)) and not answer.done():
-            (answer.set_exception if isinstance(outcome, CnnregError) else answer.set_result)(outcome)  # type: ignore[arg-type]
+            (answer.set_exception if isinstance(outcome, CnnregError) else answer.set_result)(outcome)
 
 
 class Listener:
     """The worker's side."""
 
     def __init__(self, worker: object) -> None:
-        self._worker = worker
-        self.calls: dict[tuple[asyncio.StreamWriter, int], asyncio.Task[None]] = {}
+        self.worker = worker
+        self.calls: dict[tuple[_Line, int], asyncio.Task[None]] = {}
 
     async def listen(self, socket: Path) -> asyncio.Server:
         socket.unlink(missing_ok=True)
-        return await asyncio.start_unix_server(self._serve, socket, limit=_BUFFER_BYTES)
+        return await asyncio.get_running_loop().create_unix_server(partial(_Caller, self), socket)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while message := await _receive(reader):
-            self._dispatch(writer, *message)
-            del message  # or an idle link would hold on to its last request
-        for (caller, _), call in self.calls.items():
-            if caller is writer:
+
+class _Caller(_Line):
+    """One front end, as the worker sees it."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._worker, self._calls = listener.worker, listener.calls
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for (caller, _), call in self._calls.items():
+            if caller is self:
                 call.cancel()
-        writer.close()
 
-    def _dispatch(self, writer: asyncio.StreamWriter, number: int, function: Any, arguments: Any) -> None:
+    def _received(self, number: int, function: Any, arguments: Any) -> None:
         if function:
-            call = self.calls[writer, number] = asyncio.create_task(
-                self._answer(writer, number, function, arguments)
-            )
-            call.add_done_callback(lambda _: self.calls.pop((writer, number)))
-        elif (writer, number) in self.calls:
-            self.calls[writer, number].cancel()
+            call = self._calls[self, number] = asyncio.create_task(self._answer(number, function, arguments))
+            call.add_done_callback(lambda _: self._calls.pop((self, number)))
+        elif (self, number) in self._calls:
+            self._calls[self, number].cancel()
 
-    async def _answer(self, writer: asyncio.StreamWriter, number: int, function: Any, arguments: Any) -> None:
+    async def _answer(self, number: int, function: Any, arguments: Any) -> None:
         try:
-            _send(writer, (number, await function(self._worker, *arguments)))
+            self._send(number, await function(self._worker, *arguments))
         except CnnregError as error:
-            _send(writer, (number, error))
+            self._send(number, error)
         except Exception:
             log.exception("a call failed")
-            _send(writer, (number, CnnregError("an internal error; the server's log has the details")))
-
-
-def _send(writer: asyncio.StreamWriter, message: object) -> None:
-    # No need to drain: admission bounds what is in flight.
-    if not writer.is_closing():
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        writer.writelines([len(body).to_bytes(_LENGTH_BYTES), body])
-
-
-async def _receive(reader: asyncio.StreamReader) -> Any:
-    try:
-        length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-        return pickle.loads(await reader.readexactly(length))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
+            self._send(number, CnnregError("an internal error; the server's log has the details"))
