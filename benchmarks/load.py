@@ -29,13 +29,13 @@ class Load(NamedTuple):
         return float(np.percentile(self.latencies, percentile) * 1000)
 
 
-def closed_loop(connect, images, callers, seconds):
+def closed_loop(connect, images, callers, seconds, first=0):
     """`connect()` is a context manager that gives `call(image)`. A failed call fails the run.
 
     Each caller is timed over whole calls, from the end of its first, and keeps calling until all are done.
     So the load is steady throughout, and slow calls aren't cut off at the ends.
     """
-    turns, latencies, answers = itertools.count(), [], {}
+    turns, latencies, answers = itertools.count(first), [], {}
     finished = [threading.Event() for _ in range(callers)]
 
     def caller(done):
@@ -59,7 +59,7 @@ def closed_loop(connect, images, callers, seconds):
 
     with ThreadPoolExecutor(callers) as threads:
         rate = sum(threads.map(caller, finished))
-    return Load(rate, next(turns), latencies, answers)
+    return Load(rate, next(turns) - first, latencies, answers)
 
 
 @contextmanager

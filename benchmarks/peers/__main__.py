@@ -2,11 +2,14 @@
 
 import statistics
 import time
+from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import click
 import numpy as np
+import psutil
 
 from benchmarks import common
 from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
@@ -51,14 +54,44 @@ def bare_rate(graph, seconds):
         return sum(threads.map(run, range(usable_cores())))
 
 
+@contextmanager
+def paused(processes):
+    """With all their descendants, as some peers poll while idle."""
+    tops = [psutil.Process(process.pid) for process in processes]
+    family = [each for top in tops for each in (top, *top.children(recursive=True))]
+    with ExitStack() as stack:
+        for each in family:
+            each.suspend()
+            stack.callback(each.resume)
+        yield
+
+
+def take_turns(servers, files, rounds, seconds):
+    """Each one's loads. Short turns spread a machine's drift over all of them."""
+    loads, processes = {name: [] for name in servers}, {process for process, _ in servers.values()}
+    for _ in range(rounds):
+        for name, (process, connect) in servers.items():
+            with paused(processes - {process}):
+                sent = sum(load.calls for load in loads[name])
+                loads[name].append(closed_loop(connect, files, CALLERS, seconds, sent))
+    return loads
+
+
+def agreement(loads):
+    ours = ChainMap(*(load.answers for load in loads["cnnreg"]))
+    theirs = [answer for peer in PEERS for load in loads[peer] for answer in load.answers.items()]
+    return statistics.mean(ours[place] == top for place, top in theirs if place in ours)
+
+
 @click.command()
 @common.registry_option
 @common.images_option
 @common.only_option
-@click.option("--seconds", default=10.0, help="Of each timing.")
+@click.option("--seconds", default=4.0, help="Of each turn.")
+@click.option("--rounds", default=5, help="Turns for each server.")
 @click.option("--instances", default=usable_cores(), help="Copies of the model in each peer.")
 @click.option("--max-batch", default=2, help="Of each peer's dynamic batching.")
-def main(registry, images, only, seconds, instances, max_batch):
+def main(registry, images, only, seconds, rounds, instances, max_batch):
     models, files = common.exported(registry, "resnet18", "resnet50"), common.photos(images)
     ours, best = {}, {}
     common.print_header("Images/s", "cnnreg", *PEERS, "network alone", "same top class")
@@ -69,28 +102,21 @@ def main(registry, images, only, seconds, instances, max_batch):
             cnnreg("quantize", "resnet50", images, "--registry", registry)
         graph = models.file(models.resolve(model), CLASSIFIER)
         sent = [common.as_camera_file(file) for file in files[:8]] if camera else files
-        load = partial(closed_loop, images=sent, callers=CALLERS, seconds=seconds)
-        with Server(registry, model) as server:
-            load(partial(grpc_caller, server.address, model, tta), seconds=WARM_UP_SECONDS)
-            # Ours runs before and after the peers, so that a drifting machine favours neither.
-            runs, theirs = [load(partial(grpc_caller, server.address, model, tta))], []
+        with Server(registry, model) as server, ExitStack() as stack:
+            connect = partial(grpc_caller, server.address, model)
+            closed_loop(partial(connect, tta), sent, CALLERS, WARM_UP_SECONDS)
+            servers = {"cnnreg": (server.process, partial(connect, tta))}
             for peer in PEERS:
-                with running(peer, graph, tta, sent[0], instances, max_batch) as connect:
-                    theirs.append(load(connect))
-            runs.append(load(partial(grpc_caller, server.address, model, tta)))
+                servers[peer] = stack.enter_context(running(peer, graph, tta, sent[0], instances, max_batch))
             if tta == "ten-crop":
-                # For longer, as its cost depends on the photos.
-                adaptive = partial(grpc_caller, server.address, model, "adaptive")
-                ours["adaptive"] = load(adaptive, seconds=5 * seconds).rate
-        ours[case], best[case] = statistics.mean(run.rate for run in runs), max(run.rate for run in theirs)
-        answers = runs[0].answers
-        same = [
-            answers[at] == run.answers[at] for run in theirs for at in answers.keys() & run.answers.keys()
-        ]
-        bare = bare_rate(graph, seconds / 2) / (10 if tta == "ten-crop" else 1)
-        common.print_row(
-            case, ours[case], *(run.rate for run in theirs), bare, f"{statistics.mean(same):.1%}"
-        )
+                servers["adaptive"] = server.process, partial(connect, "adaptive")
+            loads = take_turns(servers, sent, rounds, seconds)
+        rates = {name: statistics.mean(load.rate for load in each) for name, each in loads.items()}
+        ours[case], best[case] = rates["cnnreg"], max(map(rates.get, PEERS))
+        if "adaptive" in rates:
+            ours["adaptive"] = rates["adaptive"]
+        bare = bare_rate(graph, seconds) / (10 if tta == "ten-crop" else 1)
+        common.print_row(case, ours[case], *map(rates.get, PEERS), bare, f"{agreement(loads):.1%}")
 
     common.print_header("cnnreg", "images/s", "Against the best peer's", "Ratio", "Target", "")
     for case, against, least in TARGETS:

@@ -41,7 +41,7 @@ def environment_of(peer):
 
 @contextmanager
 def running(peer, graph, tta, sample, instances, max_batch):
-    """Gives a `connect` for the load generator, once the peer has answered for `sample`."""
+    """Gives its process and a `connect` for the load generator, once the peer has answered for `sample`."""
     (port,), folder = free_ports(1), environment_of(peer)
     settings = {"GRAPH": graph, "TTA": tta, "PORT": port, "INSTANCES": instances, "MAX_BATCH": max_batch}
     environment = os.environ | {name: str(value) for name, value in settings.items()}
@@ -62,7 +62,7 @@ def running(peer, graph, tta, sample, instances, max_batch):
         try:
             if not _answers(connect, sample, process):
                 raise RuntimeError(f"{peer} didn't start:\n{Path(log.name).read_text()[-3000:]}")
-            yield connect
+            yield process, connect
         finally:
             process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
