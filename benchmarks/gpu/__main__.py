@@ -29,7 +29,7 @@ def network_alone(registry, model, device, seconds):
     network = backend.open(models.file(models.resolve(model), CLASSIFIER), fixed_size=True, integer=False)
     lane, pixels = network.lanes([CROP])[CROP], np.zeros((*CROP, 3), np.uint8)
     (source,) = backend.decoder_for(pixels).decode([Order(pixels, [CROP])])
-    views, start, count = [(source, View.whole(CROP))] * lane.batch_size(10**6), time.perf_counter(), 0
+    views, start, count = [(source, View.whole(CROP))] * lane.batch_size(10**6, ()), time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds:
         count += len(lane.run(views, ["logits"])[0])
     return count / elapsed

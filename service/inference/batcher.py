@@ -3,8 +3,7 @@
 import heapq
 import itertools
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from cnnreg.errors import ConflictError
@@ -17,8 +16,8 @@ class Station(Protocol):
 
     depth: int  # how many batches it takes at once
 
-    def batch_size(self, waiting: int) -> int:
-        """How many of the waiting items to take now: at least one."""
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+        """How many of the waiting items to take now, beside batches of these sizes. With none, not zero."""
 
 
 class Item(Protocol):
@@ -39,13 +38,13 @@ class Turn:
 class Batcher(Generic[StationT, ItemT]):
     """Self-clocked fair queueing: a caller's items line up in order, and callers take turns.
 
-    Nothing waits for a batch to fill. A free worker takes what is there, so batches grow with the load.
+    No timer waits for a batch to fill. A free worker takes what is there, so batches grow with the load.
     """
 
     def __init__(self, name: str, threads: int, run: Callable[[StationT, list[ItemT]], None]) -> None:
         self._run = run
         self._queues: dict[tuple[StationT, Hashable], list[tuple[int, int, ItemT]]] = {}
-        self._running: Counter[StationT] = Counter()
+        self._running: dict[StationT, list[int]] = {}
         self._clock = 0
         self._arrivals = itertools.count()
         # Entered as a plain lock: Ctrl-C can land inside a condition's `__enter__` and leave it held.
@@ -97,15 +96,16 @@ class Batcher(Generic[StationT, ItemT]):
             self._run(station, batch)
         finally:
             with self._lock:
-                self._running -= Counter([station])
+                self._running[station].remove(len(batch))
+                if not self._running[station]:
+                    del self._running[station]
         return True
 
     def _take(self) -> tuple[StationT, list[ItemT]] | None:
-        while free := [key for key in self._queues if self._running[key[0]] < key[0].depth]:
-            key = min(free, key=lambda key: self._queues[key][0][:2])
-            station, queue = key[0], self._queues[key]
-            size, batch = station.batch_size(len(queue)), list[ItemT]()
-            while queue and len(batch) < size:
+        while sizes := {key: size for key in self._queues if (size := self._batch_size(key))}:
+            key = min(sizes, key=lambda key: self._queues[key][0][:2])
+            station, queue, batch = key[0], self._queues[key], list[ItemT]()
+            while queue and len(batch) < sizes[key]:
                 finish, _, item = heapq.heappop(queue)
                 if not item.abandoned:
                     self._clock = max(self._clock, finish)
@@ -113,6 +113,10 @@ class Batcher(Generic[StationT, ItemT]):
             if not queue:
                 del self._queues[key]
             if batch:
-                self._running[station] += 1
+                self._running.setdefault(station, []).append(len(batch))
                 return station, batch
         return None
+
+    def _batch_size(self, key: tuple[StationT, Hashable]) -> int:
+        station, running = key[0], self._running.get(key[0], ())
+        return station.batch_size(len(self._queues[key]), running) if len(running) < station.depth else 0

@@ -17,8 +17,8 @@ from cnnreg.service.inference.views import Size, View
 
 Canvases = Mapping[Size, Pixels]
 
-# Larger batches fall out of the cache, and keep other callers waiting.
-BATCH_PIXELS = 4 * 224 * 224
+# Larger batches keep other callers waiting. Whole images' also fall out of the cache.
+CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 4 * 224 * 224
 MAX_BATCH = 64
 
 
@@ -50,7 +50,7 @@ class PillowDecoder:
     def __init__(self, cores: Cores) -> None:
         self._cores, self.depth = cores, cores.count
 
-    def batch_size(self, waiting: int) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
         return 1
 
     def full_size_pixels(self, order: Order) -> int:
@@ -65,8 +65,12 @@ class CpuLane:
     def __init__(self, network: "CpuNetwork", capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
 
-    def batch_size(self, waiting: int) -> int:
-        return min(self._capacity, math.ceil(waiting / self.depth))
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+        """An even share. While every core has work, let it grow: a batch fetches the weights once."""
+        if running and waiting < self._capacity and self._network.cores.all_busy:
+            return 0
+        shares = waiting / (self.depth - len(running)), (waiting + sum(running)) / self.depth
+        return min(self._capacity, math.ceil(min(shares)))
 
     def run(self, views: Sequence[tuple[Canvases, View]], outputs: Sequence[str]) -> Sequence[Floats]:
         pixels = np.stack([cut(canvases, view) for canvases, view in views])
@@ -74,13 +78,14 @@ class CpuLane:
 
 
 class CpuNetwork:
-    def __init__(self, graph: Path, cores: Cores) -> None:
-        self._sessions, self._depth = Sessions(graph, cores), cores.count
+    def __init__(self, graph: Path, cores: Cores, *, fixed_size: bool) -> None:
+        self._sessions, self.cores = Sessions(graph, cores, fixed_size=fixed_size), cores
+        self._batch_pixels = CROP_BATCH_PIXELS if fixed_size else WHOLE_IMAGE_BATCH_PIXELS
         self.outputs: Collection[str] = [output.name for output in self._sessions.spread.get_outputs()]
 
     def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
-        capacities = {size: min(MAX_BATCH, max(1, BATCH_PIXELS // size.area)) for size in sizes}
-        return {size: CpuLane(self, capacity, self._depth) for size, capacity in capacities.items()}
+        capacities = {size: min(MAX_BATCH, max(1, self._batch_pixels // size.area)) for size in sizes}
+        return {size: CpuLane(self, capacity, self.cores.count) for size, capacity in capacities.items()}
 
     def lane_for_any_size(self) -> Lane:
         return CpuLane(self, capacity=1, depth=1)
@@ -104,4 +109,4 @@ class CpuBackend:
         return self._decoder
 
     def open(self, graph: Path, *, fixed_size: bool, integer: bool) -> Network:
-        return CpuNetwork(graph, self._cores)
+        return CpuNetwork(graph, self._cores, fixed_size=fixed_size)

@@ -10,16 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cnnreg.errors import CnnregError
-from cnnreg.service.inference.sessions import open_session
+from cnnreg.service.inference.sessions import first_line, open_session
 
 log = logging.getLogger(__name__)
 
 PROVIDER = "CPUExecutionProvider"
+REWRITER = "cnnreg.service.inference.rewriting"
 # The session for load costs time and memory, so it waits until load has lasted longer than opening it takes.
 PATIENCE_SECONDS, PATIENCE_PER_BYTE = 2.0, 2e-8
 
@@ -38,6 +40,10 @@ class Cores:
     def crowded(self) -> bool:
         return len(self._busy) >= self.count // 2
 
+    @property
+    def all_busy(self) -> bool:
+        return len(self._busy) >= self.count
+
     def __enter__(self) -> None:
         self._busy.append(None)
 
@@ -45,9 +51,17 @@ class Cores:
         self._busy.pop()
 
 
+class _Sample(NamedTuple):
+    """A batch that the plain graph has run."""
+
+    outputs: Sequence[str]
+    inputs: Mapping[str, NDArray[Any]]
+    results: Sequence[NDArray[Any]]
+
+
 class Sessions:
-    def __init__(self, graph: Path, cores: Cores) -> None:
-        self._cores = cores
+    def __init__(self, graph: Path, cores: Cores, *, fixed_size: bool) -> None:
+        self._cores, self._fixed_size = cores, fixed_size
         self.spread = open_session(graph, PROVIDER, {}, cores.count)
         self.for_load: Any = None
         self._patience = PATIENCE_SECONDS + PATIENCE_PER_BYTE * graph.stat().st_size
@@ -62,25 +76,30 @@ class Sessions:
             self._patience -= time.monotonic() - started
         if self._patience < 0 and self._unopened:
             with suppress(IndexError):  # another thread was first
-                threading.Thread(target=self._open, args=[self._unopened.pop()], daemon=True).start()
+                sample = _Sample(outputs, inputs, results)
+                threading.Thread(target=self._open, args=[self._unopened.pop(), sample], daemon=True).start()
         return results
 
-    def _open(self, graph: Path) -> None:
-        """On the graph's Winograd form where it has one, and else on the graph itself."""
+    def _open(self, graph: Path, sample: _Sample) -> None:
+        """On the graph's rewritten form where it has one, and else on the graph itself."""
         try:
             with _rewritten(graph) as quicker:
-                self.for_load = quicker and _open_with_one_thread(quicker)
+                self.for_load = quicker and _checked(self._open_with_one_thread(quicker), sample)
         except (CnnregError, OSError) as error:
             log.warning("can't rewrite a graph for heavy load, so it runs more slowly: %s", error)
         if not self.for_load and self._cores.count > 1:
             with suppress(CnnregError):
-                self.for_load = _open_with_one_thread(graph)
+                self.for_load = self._open_with_one_thread(graph)
+
+    def _open_with_one_thread(self, graph: Path) -> Any:
+        with _opening:
+            return open_session(graph, PROVIDER, {}, 1, keep_memory=self._fixed_size)
 
 
 @contextmanager
 def _rewritten(graph: Path) -> Iterator[Path | None]:
     """By another process: here it would stall every call, and leave hundreds of megabytes in the heap."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("winograd.py")), str(graph)]
+    command = [sys.executable, "-P", "-m", REWRITER, str(graph)]
     with tempfile.TemporaryFile("w+") as complaints:
         child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=complaints, text=True, start_new_session=True)
         try:
@@ -93,6 +112,20 @@ def _rewritten(graph: Path) -> Iterator[Path | None]:
             raise CnnregError(complaints.read().strip().rpartition("\n")[2] or f"status {child.returncode}")
 
 
-def _open_with_one_thread(graph: Path) -> Any:
-    with _opening:
-        return open_session(graph, PROVIDER, {}, 1)
+def _checked(session: Any, sample: _Sample) -> Any:
+    """The rewriting relies on inferred sizes, which for some imported graphs aren't the real ones."""
+    try:
+        with _opening:
+            results = session.run(sample.outputs, sample.inputs)
+        agrees = all(map(_equal_but_for_rounding, results, sample.results))
+    except Exception as error:
+        raise CnnregError(first_line(error)) from error
+    if not agrees:
+        raise CnnregError("its answers would change")
+    return session
+
+
+def _equal_but_for_rounding(new: NDArray[Any], old: NDArray[Any]) -> bool:
+    if old.dtype.kind != "f" or new.shape != old.shape:
+        return np.array_equal(new, old)
+    return np.allclose(new, old, rtol=0, atol=1e-4 * np.abs(old).max(initial=0))

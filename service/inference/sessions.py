@@ -10,13 +10,17 @@ from cnnreg.errors import CnnregError
 _FATAL_ONLY = 4
 
 
-def open_session(graph: Path | bytes, provider: str, settings: dict[str, str], threads: int) -> Any:
-    """A session on exactly this provider: ONNX Runtime would otherwise fall back to the CPU in silence."""
+def open_session(
+    graph: Path | bytes, provider: str, settings: dict[str, str], threads: int, *, keep_memory: bool = False
+) -> Any:
+    """A session on exactly this provider: ONNX Runtime would otherwise fall back to the CPU in silence.
+
+    With `keep_memory` it is a little quicker, but holds on to the most that any batch has needed.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
-    options.enable_mem_pattern = False  # it would set a block aside for every batch shape, for no gain
-    options.enable_cpu_mem_arena = False  # each session would keep the most that it has ever needed
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = keep_memory
     # A thread that spins while it waits takes a core from decoding, or from another batch.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:

@@ -1,10 +1,15 @@
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 import pytest
 
+from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.inference.batcher import Batcher, Turn
+from cnnreg.service.inference.cpu import CpuBackend
+from cnnreg.service.inference.views import Size
+from tests.support import register_tiny
 
 
 @dataclass(eq=False)
@@ -12,7 +17,7 @@ class Desk:
     capacity: int
     depth: int = 1
 
-    def batch_size(self, waiting):
+    def batch_size(self, waiting, running):
         return min(waiting, self.capacity)
 
 
@@ -40,8 +45,8 @@ class Office:
     def started(self):
         return self._started.get(timeout=30)
 
-    def next_batch(self):
-        self._finish.release()
+    def next_batch(self, after=1):
+        self._finish.release(after)
         return self.started()
 
     def close(self):
@@ -92,6 +97,38 @@ def test_abandoned_items_are_never_run(office):
     office.put(desk, Slip("gone", abandoned=True), kind="alone")
     office.put(desk, Slip("gone", abandoned=True), "kept")
     assert office.next_batch() == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "running", "threads_at_work", "size"),
+    [
+        (10, [], 0, 5),  # a lone caller's views go to both cores
+        (5, [5], 1, 5),
+        (7, [1], 1, 4),  # or the other core would be left with single views
+        (2, [4], 2, 0),  # an image is being decoded, and will join these
+        (2, [], 2, 1),  # with no batch running, nothing would wake the workers again
+        (30, [8], 2, 8),
+    ],
+)
+def test_two_cores_share_the_views_evenly(registry, waiting, running, threads_at_work, size):
+    graph = registry.file(register_tiny(registry), CLASSIFIER)
+    network, crop = CpuBackend(2).open(graph, fixed_size=True, integer=False), Size(224, 224)
+    with ExitStack() as stack:
+        for _ in range(threads_at_work):
+            stack.enter_context(network.cores)
+        assert network.lanes([crop])[crop].batch_size(waiting, running) == size
+
+
+def test_items_that_a_station_holds_back_run_when_its_batch_ends(office):
+    desk = Desk(8, depth=2)
+    desk.batch_size = lambda waiting, running: 0 if running else waiting
+    office.put(desk, "first")
+    assert office.started() == ["first"]
+    office.put(desk, "a")
+    office.put(Desk(1), "elsewhere")
+    assert office.started() == ["elsewhere"]
+    office.put(desk, "b")
+    assert office.next_batch(after=2) == ["a", "b"]
 
 
 def test_a_busy_station_does_not_hold_up_another(office):

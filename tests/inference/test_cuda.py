@@ -130,7 +130,7 @@ class Planner:
 
 
 def traffic(lane, size, waiting):
-    count = lane.batch_size(waiting)
+    count = lane.batch_size(waiting, ())
     assert 1 <= count <= waiting
     assert len(lane.run([(None, View.whole(size))] * count, ["logits"])[0]) == count
     return count

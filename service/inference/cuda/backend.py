@@ -131,7 +131,7 @@ class JpegDecoder:
     def __init__(self, gpu: Gpu, codecs: Codecs, capacity: int) -> None:
         self._gpu, self._codecs, self._capacity = gpu, codecs, capacity
 
-    def batch_size(self, waiting: int) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
         return min(waiting, self._capacity)
 
     def full_size_pixels(self, order: Order) -> int:

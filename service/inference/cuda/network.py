@@ -43,7 +43,7 @@ class CudaLane:
     def __init__(self, session: Session, batches: Sequence[int], depth: int) -> None:
         self._session, self._batches, self.depth = session, batches, depth
 
-    def batch_size(self, waiting: int) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
         """All that wait, unless much of their padded batch would be blank."""
         padded = self._padded(waiting)
         if padded <= SMALL_BATCH or waiting >= 0.75 * padded:

@@ -39,7 +39,7 @@ class _TensorLane:
     def __init__(self, network: Network, name: str, capacity: int, depth: int) -> None:
         self._network, self._name, self._capacity, self.depth = network, name, capacity, depth
 
-    def batch_size(self, waiting: int) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
         """A power of two, as a GPU keeps plans for only a few shapes."""
         return min(self._capacity, 1 << (math.ceil(waiting / self.depth).bit_length() - 1))
 

@@ -1,9 +1,10 @@
-"""The rewritten convolutions, against torch's."""
+"""Graphs as rewritten for a loaded CPU, against torch and against the plain graphs."""
 
 import logging
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -14,10 +15,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnreg.service.inference import cpu_sessions, winograd
-from cnnreg.service.inference.cpu_sessions import PROVIDER, Cores, Sessions
+from cnnreg.service.inference import cpu_sessions
+from cnnreg.service.inference.cpu_sessions import PROVIDER, REWRITER, Cores, Sessions
+from cnnreg.service.inference.rewriting import rewrite
 from cnnreg.service.inference.sessions import open_session
-from cnnreg.service.inference.winograd import rewrite
 from tests.serving import eventually
 
 random = np.random.default_rng(0)
@@ -38,7 +39,7 @@ def save(folder, body, outputs="float[n, c, a, b] y", size="128, h, w", opset=17
 
 def open_rewritten(graph):
     rewrite(graph, target := graph.with_name("rewritten.onnx"))
-    assert "Conv" not in {node.op_type for node in onnx.load(target).graph.node}
+    assert not any(weights.dims[2:] == [3, 3] for weights in onnx.load(target).graph.initializer)
     return open_session(target, PROVIDER, {}, 1)
 
 
@@ -47,9 +48,9 @@ def convolved(x, *weights):
 
 
 WEIGHTS = {
-    "first": noise(136, 128, 3, 3, scale=0.03),
-    "bias": noise(136),
-    "second": noise(128, 136, 3, 3, scale=0.03),
+    "first": noise(144, 128, 3, 3, scale=0.03),
+    "bias": noise(144),
+    "second": noise(128, 144, 3, 3, scale=0.03),
 }
 BLOCK = """
     inner = Conv<pads = [1, 1, 1, 1]>(x, first, bias)
@@ -74,6 +75,12 @@ def test_a_residual_block_is_the_same_at_any_size(session, batch, height, width)
     np.testing.assert_allclose(session.run(None, {"x": x})[0], block(x), atol=1e-4)
 
 
+@pytest.mark.parametrize(("height", "width"), [(14, 14), (15, 20), (20, 13), (7, 28)])
+def test_a_residual_block_is_the_same_at_a_fixed_size(tmp_path, height, width):
+    graph, x = save(tmp_path, BLOCK, size=f"128, {height}, {width}", **WEIGHTS), noise(2, 128, height, width)
+    np.testing.assert_allclose(open_rewritten(graph).run(None, {"x": x})[0], block(x), atol=1e-4)
+
+
 @pytest.mark.parametrize("outputs", [["inner", "y"], ["positive", "branch"]])
 def test_outputs_on_either_side_of_a_relu_keep_their_names_and_values(tmp_path, outputs):
     declared = ", ".join(f"float[n, c{name}, h, w] {name}" for name in outputs)
@@ -94,7 +101,8 @@ def test_outputs_on_either_side_of_a_relu_keep_their_names_and_values(tmp_path, 
         ("y = Conv<pads = [1, 1, 1, 1]>(x, k)", "128, h, w", (128, 128, 3, 1)),
         ("made = Neg(k) y = Conv<pads = [1, 1, 1, 1]>(x, made)", "128, h, w", (128, 128, 3, 3)),
         ("y = Conv<pads = [1, 1, 1, 1]>(x, k)", "128, 4, 4", (128, 128, 3, 3)),
-        ("y = Conv<pads = [1, 1, 1, 1]>(x, k)", "64, 224, 224", (64, 64, 3, 3)),
+        ("y = Conv<pads = [1, 1, 1, 1]>(x, k)", "48, h, w", (64, 48, 3, 3)),
+        ("y = Conv<pads = [1, 1, 1, 1]>(x, k)", "128, h, w", (136, 128, 3, 3)),
     ],
 )
 def test_other_convolutions_are_left_alone(tmp_path, body, size, kernels):
@@ -103,23 +111,40 @@ def test_other_convolutions_are_left_alone(tmp_path, body, size, kernels):
     assert list(tmp_path.iterdir()) == [graph]
 
 
+def test_sizes_that_are_stated_wrongly_change_nothing(tmp_path):
+    """As when someone frees the input of a graph that was exported at one size."""
+    model = onnx.load(graph := save(tmp_path, BLOCK, **WEIGHTS), "protobuf")
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("inner", 1, [1, 144, 14, 14]))
+    onnx.save(model, graph)
+    x = noise(1, 128, 20, 20)
+    np.testing.assert_allclose(open_rewritten(graph).run(None, {"x": x})[0], block(x), atol=1e-4)
+
+
 @pytest.mark.parametrize(
-    ("first", "size", "real"),
+    ("middle", "outputs", "looped"),
     [
-        ("z = Identity(x)", "128, h, w", 20),
-        ("s = Constant<value = float[4] {1, 1, 0.9, 0.9}>() z = Resize(x, , s)", "128, 10, 10", 10),
-        ("z = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)", "128, 15, 15", 15),
+        ("b = Relu(a) c = Conv(b, same) d = Add(c, b)", ["y"], ["Conv", "Relu", "Conv", "Add"]),
+        ("b = Conv(a, same) c = Conv(a, same) d = Add(b, c)", ["y"], ["Conv", "Conv", "Conv", "Add"]),
+        ("b = Relu(a) c = Conv(b, same) d = Relu(c)", ["c", "y"], ["Conv", "Relu"]),
+        ("b = Concat<axis = 0>(a, a) d = Conv(b, same)", ["y"], ["Conv"]),
+        ("b = Softmax<axis = 0>(a) d = Conv(b, same)", ["y"], ["Conv"]),
+        ("b = Conv(a, same) c = Neg(b) d = Add(a, c)", ["y"], ["Conv"]),
+        ("b = ReduceMax(x) d = Add(a, b)", ["y"], None),
     ],
 )
-def test_sizes_that_are_stated_or_inferred_wrongly_change_nothing(tmp_path, first, size, real):
-    body = f"{first} c = Conv<pads = [1, 1, 1, 1]>(z, k) y = Neg(c)"
-    graph, inputs = save(tmp_path, body, size=size, k=WEIGHTS["first"]), {"x": noise(1, 128, real, real)}
-    if "h" in size:  # as when someone frees the input of a graph that was exported at one size
-        model = onnx.load(graph, "protobuf")
-        model.graph.value_info.append(onnx.helper.make_tensor_value_info("c", 1, [1, 136, 14, 14]))
-        onnx.save(model, graph)
-    expected = open_session(graph, PROVIDER, {}, 1).run(None, inputs)
-    np.testing.assert_allclose(open_rewritten(graph).run(None, inputs), expected, atol=1e-4)
+def test_early_layers_take_one_image_at_a_time_where_that_is_the_same(tmp_path, middle, outputs, looped):
+    declared = ", ".join(f"float[n{name}, 64, 96, 96] {name}" for name in outputs)
+    weights = {"stem": noise(64, 3, 1, 1), "same": noise(64, 64, 1, 1, scale=0.1)}
+    graph = save(tmp_path, f"a = Conv(x, stem) {middle} y = Neg(d)", declared, "3, 96, 96", **weights)
+    target = tmp_path / "rewritten.onnx"
+    assert rewrite(graph, target) == bool(looped)
+    if looped:
+        (scan,) = (node for node in onnx.load(target).graph.node if node.op_type == "Scan")
+        assert [node.op_type for node in onnx.helper.get_node_attr_value(scan, "body").node] == looped
+        inputs = {"x": noise(3, 3, 96, 96)}
+        results = (open_session(each, PROVIDER, {}, 1).run(outputs, inputs) for each in (target, graph))
+        for actual, wanted in zip(*results, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-4)
 
 
 def test_an_old_opset_is_left_alone(tmp_path):
@@ -128,7 +153,7 @@ def test_an_old_opset_is_left_alone(tmp_path):
 
 def test_a_parent_that_exits_during_the_rewriting_leaves_nothing(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    command = [sys.executable, "-P", winograd.__file__, save(tmp_path, BLOCK, **WEIGHTS)]
+    command = [sys.executable, "-P", "-m", REWRITER, save(tmp_path, BLOCK, **WEIGHTS)]
     environment = os.environ | {"TMPDIR": str(scratch)}
     with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as child:
         assert Path(child.stdout.readline().strip()).is_relative_to(scratch)
@@ -137,24 +162,36 @@ def test_a_parent_that_exits_during_the_rewriting_leaves_nothing(tmp_path):
 
 
 @pytest.fixture
-def loaded(tmp_path, monkeypatch):
+def loaded(monkeypatch):
     """Sessions that open the one for load after their first batch: a single core is always crowded."""
     monkeypatch.setattr(cpu_sessions, "PATIENCE_SECONDS", -1)
-    return Sessions(save(tmp_path, BLOCK, **WEIGHTS), Cores(1))
+    return partial(Sessions, cores=Cores(1), fixed_size=True)
 
 
-def test_lasting_load_moves_to_the_rewritten_graph(loaded):
-    inputs = {"x": noise(1, 128, 8, 8)}
-    (before,) = loaded.run(["y"], inputs)
-    eventually(lambda: loaded.for_load)
-    (after,) = loaded.run(["y"], inputs)
+def test_lasting_load_moves_to_the_rewritten_graph(loaded, tmp_path):
+    sessions, inputs = loaded(save(tmp_path, BLOCK, **WEIGHTS)), {"x": noise(1, 128, 8, 8)}
+    (before,) = sessions.run(["y"], inputs)
+    eventually(lambda: sessions.for_load)
+    (after,) = sessions.run(["y"], inputs)
     assert 0 < np.abs(after - before).max() < 1e-4
 
 
-def test_without_a_place_to_write_it_carries_on_and_says_so(loaded, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    x = noise(1, 128, 8, 8)
+@pytest.mark.parametrize(("height", "width"), [(39, 39), (39, 40)], ids=["it fails", "it has a row too many"])
+def test_a_graph_whose_inferred_sizes_are_wrong_stays_as_it_is(loaded, tmp_path, caplog, height, width):
+    body = """z = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
+        c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c)"""
+    sessions = loaded(save(tmp_path, body, size=f"128, {height}, {width}", k=WEIGHTS["first"]))
+    inputs = {"x": noise(1, 128, height, width)}
     with caplog.at_level(logging.WARNING):
-        loaded.run(["y"], {"x": x})
+        before = sessions.run(["y"], inputs)
         eventually(lambda: "runs more slowly" in caplog.text)
-    np.testing.assert_allclose(loaded.run(["y"], {"x": x})[0], block(x), atol=1e-4)
+    np.testing.assert_array_equal(sessions.run(["y"], inputs), before)
+
+
+def test_without_a_place_to_write_it_carries_on_and_says_so(loaded, tmp_path, monkeypatch, caplog):
+    sessions, x = loaded(save(tmp_path, BLOCK, **WEIGHTS)), noise(1, 128, 8, 8)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with caplog.at_level(logging.WARNING):
+        sessions.run(["y"], {"x": x})
+        eventually(lambda: "runs more slowly" in caplog.text)
+    np.testing.assert_allclose(sessions.run(["y"], {"x": x})[0], block(x), atol=1e-4)

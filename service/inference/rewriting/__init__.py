@@ -1,0 +1,38 @@
+"""A graph's form for a loaded CPU: the same answers, up to rounding, in standard ONNX operators."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from cnnreg.service.inference.rewriting import depth_first, winograd
+
+_OLDEST_OPSET = 13
+
+
+def rewrite(graph: Path, target: Path) -> bool:
+    """Write that form, unless nothing would gain."""
+    model = ir.load(graph, format="protobuf")
+    if model.opset_imports[""] < _OLDEST_OPSET:
+        return False
+    _infer_shapes(model)
+    early = depth_first.early_layers(model.graph)
+    convolutions = [node for node in model.graph if winograd.gains(node)]
+    if not early and not convolutions:
+        return False
+    if early:
+        depth_first.loop_over_images(model.graph, early)
+    for node in convolutions:
+        winograd.replace(node)
+    passes.RemoveUnusedNodesPass()(model)
+    # The weights go in a file of their own, which saves two copies in memory. Shapes can't.
+    ir.save(model, target, external_data=f"{target.name}.data", size_threshold_bytes=2**12)
+    return True
+
+
+def _infer_shapes(model: ir.Model) -> None:
+    """From the inputs alone: an imported graph may state sizes that no longer hold."""
+    for node in model.graph:
+        for value in node.outputs:
+            value.shape = None
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
