@@ -74,14 +74,15 @@ class CpuLane:
 
     def run(self, views: Sequence[tuple[Canvases, View]], outputs: Sequence[str]) -> Sequence[Floats]:
         pixels = np.stack([cut(canvases, view) for canvases, view in views])
-        return self._network.run_tensors({"pixels": pixels}, outputs)
+        # A share of several views means that the other cores have theirs.
+        return self._network.sessions.run(outputs, {"pixels": pixels}, crowded=len(views) > 1)
 
 
 class CpuNetwork:
     def __init__(self, graph: Path, cores: Cores, *, fixed_size: bool) -> None:
-        self._sessions, self.cores = Sessions(graph, cores, fixed_size=fixed_size), cores
+        self.sessions, self.cores = Sessions(graph, cores, fixed_size=fixed_size), cores
         self._batch_pixels = CROP_BATCH_PIXELS if fixed_size else WHOLE_IMAGE_BATCH_PIXELS
-        self.outputs: Collection[str] = [output.name for output in self._sessions.spread.get_outputs()]
+        self.outputs: Collection[str] = [output.name for output in self.sessions.spread.get_outputs()]
 
     def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
         capacities = {size: min(MAX_BATCH, max(1, self._batch_pixels // size.area)) for size in sizes}
@@ -93,7 +94,7 @@ class CpuNetwork:
     def run_tensors(
         self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
     ) -> Sequence[NDArray[Any]]:
-        return self._sessions.run(outputs, inputs)
+        return self.sessions.run(outputs, inputs)
 
 
 class CpuBackend:

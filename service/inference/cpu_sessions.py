@@ -67,8 +67,10 @@ class Sessions:
         self._patience = PATIENCE_SECONDS + PATIENCE_PER_BYTE * graph.stat().st_size
         self._unopened = [graph]
 
-    def run(self, outputs: Sequence[str], inputs: Mapping[str, NDArray[Any]]) -> Sequence[NDArray[Any]]:
-        crowded, started = self._cores.crowded, time.monotonic()
+    def run(
+        self, outputs: Sequence[str], inputs: Mapping[str, NDArray[Any]], *, crowded: bool = False
+    ) -> Sequence[NDArray[Any]]:
+        crowded, started = crowded or self._cores.crowded, time.monotonic()
         with self._cores:
             session = self.for_load if crowded and self.for_load else self.spread
             results: Sequence[NDArray[Any]] = session.run(outputs, inputs)
