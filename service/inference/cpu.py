@@ -18,7 +18,7 @@ from cnnreg.service.inference.views import Size, View
 Canvases = Mapping[Size, Pixels]
 
 # Larger batches keep other callers waiting. Whole images' also fall out of the cache.
-CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 4 * 224 * 224
+CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 2 * 224 * 224
 MAX_BATCH = 64
 
 

@@ -10,6 +10,7 @@ from subprocess import PIPE, Popen
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from hypothesis import given
@@ -145,6 +146,21 @@ def test_early_layers_take_one_image_at_a_time_where_that_is_the_same(tmp_path, 
         results = (open_session(each, PROVIDER, {}, 1).run(outputs, inputs) for each in (target, graph))
         for actual, wanted in zip(*results, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("size", ["128, h, w", "128, 15, 15"])
+def test_a_residual_sum_is_fused_as_in_the_plain_graph(tmp_path, size):
+    def sums_left(graph):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+        onnxruntime.InferenceSession(graph, options, [PROVIDER])
+        nodes = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph.node
+        return sum(node.op_type == "Add" for node in nodes)
+
+    body = "a = Conv(x, same) b = Conv<pads = [1, 1, 1, 1]>(a, k) c = Relu(b) d = Conv(c, same) y = Add(d, a)"
+    graph = save(tmp_path, body, size=size, same=noise(128, 128, 1, 1), k=noise(128, 128, 3, 3))
+    assert rewrite(graph, tmp_path / "rewritten.onnx")
+    assert sums_left(tmp_path / "rewritten.onnx") == sums_left(graph)
 
 
 def test_an_old_opset_is_left_alone(tmp_path):

@@ -36,3 +36,9 @@ def _infer_shapes(model: ir.Model) -> None:
         for value in node.outputs:
             value.shape = None
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    # ONNX Runtime fuses a residual sum into its convolution only if it can tell that the sizes are equal.
+    for node in model.graph:
+        if node.op_identifier() == ("", "Relu", "") or winograd.keeps_size(node):
+            given, made = node.inputs[0], node.outputs[0]
+            if given and given.shape and made.shape:
+                made.shape = ir.Shape([*made.shape[:2], *given.shape[2:]])

@@ -1,4 +1,4 @@
-"""3x3 convolutions in under half the multiplications, by Winograd's F(7, 3) down the columns.
+"""3x3 convolutions in half the multiplications or fewer, by Winograd's method down the columns.
 
 ONNX Runtime's convolution already runs at the processor's peak, so only less arithmetic is quicker. A band
 of 7 output rows comes from 9 mixtures of input rows, each convolved with one 1x3 mixture of the kernel's
@@ -17,44 +17,56 @@ from cnnreg.service.inference.rewriting.writer import Writer, known_sides
 
 Floats = NDArray[np.float32]
 
-KERNEL, BAND = 3, 7  # 7 divides the height of every map in a network for 224 pixels
+KERNEL = 3
+# 7 divides the height of every map in a network for 224 pixels. At other heights, a lower band wastes less.
+FIXED_SIZE_BAND, ANY_SIZE_BAND = 7, 4
 # Below these, mixing the rows and running forty nodes for one cost what the arithmetic saves.
 MIN_CHANNELS, MIN_MULTIPLICATIONS = 64, 30_000_000
 # Other widths would take ONNX Runtime out of its blocked layout.
 _CHANNEL_BLOCK = 16
 
-# Polynomials are evaluated at these points and at infinity.
-_POINTS = (0, 1, -1, 0.5, -0.5, 2, -2, -0.25)
+# Polynomials are evaluated at the first of these points and at infinity.
+_POINTS = (0, 1, -1, 0.5, -2, -0.5, 2, -0.25)
 # Every output takes the product at 1 once, so the bias goes there.
 _BIAS_PLACE = _POINTS.index(1)
 
 
-def _evaluation(terms: int) -> NDArray[np.float64]:
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+def _mixtures(band: int) -> list[Floats]:
+    """Of the input's rows and of the kernel's for each product, and of the products for each output row."""
+
+    def evaluation(terms: int) -> NDArray[np.float64]:
+        return np.vstack([np.vander(_POINTS[: band + 1], terms, increasing=True), np.eye(terms)[-1]])
+
+    exact = np.linalg.inv(evaluation(band + KERNEL - 1)).T, evaluation(KERNEL), evaluation(band).T
+    return [matrix.astype(np.float32) for matrix in exact]
 
 
-_FROM_ROWS = np.linalg.inv(_evaluation(BAND + KERNEL - 1)).T.astype(np.float32)
-_FROM_KERNEL = _evaluation(KERNEL).astype(np.float32)
-_TO_BAND = _evaluation(BAND).T.astype(np.float32)
+def keeps_size(node: ir.Node) -> bool:
+    """Whether it is a convolution with constant weights and each output centred on its own input pixel."""
+    if node.op_identifier() != ("", "Conv", "") or not (weights := _weights(node)):
+        return False
+    attributes, reach = node.attributes, [(side - 1) / 2 for side in weights[0].shape[2:]]
+    return list(attributes.get_ints("pads", [0] * 2 * len(reach))) == 2 * reach and {
+        *attributes.get_ints("strides", [1]),
+        *attributes.get_ints("dilations", [1]),
+    } == {1}
 
 
 def gains(node: ir.Node) -> bool:
-    if node.op_identifier() != ("", "Conv", "") or not (weights := _weights(node)):
+    if not keeps_size(node):
         return False
-    kernels, attributes = weights[0], node.attributes
+    kernels = _weights(node)[0]
     return (
         kernels.dtype == np.float32
         and kernels.shape[2:] == (KERNEL, KERNEL)
-        and attributes.get_int("group", 1) == 1
-        and set(attributes.get_ints("pads", [0])) == {1}
-        and {*attributes.get_ints("strides", [1]), *attributes.get_ints("dilations", [1])} == {1}
+        and node.attributes.get_int("group", 1) == 1
         and all(count >= MIN_CHANNELS and count % _CHANNEL_BLOCK == 0 for count in kernels.shape[:2])
         and _large_enough(kernels, known_sides(node.outputs[0])[1:])
     )
 
 
 def _large_enough(kernels: Floats, size: Sequence[int]) -> bool:
-    return not size or (size[0] >= BAND and kernels.size * math.prod(size) >= MIN_MULTIPLICATIONS)
+    return not size or (size[0] >= FIXED_SIZE_BAND and kernels.size * math.prod(size) >= MIN_MULTIPLICATIONS)
 
 
 def _weights(convolution: ir.Node) -> list[Floats]:
@@ -69,14 +81,13 @@ def replace(convolution: ir.Node) -> None:
     assert x is not None
     op, old = Writer(graph, f"{result.name}.winograd"), [convolution]
     kernels, *bias = _weights(convolution)
-    bands = _convolve(op, x, kernels, bias)
     if sides := known_sides(result):
-        # With constant sizes, ONNX Runtime can still fuse a residual sum into the convolution after this.
         filters, height, width = sides
-        y = op("Reshape", bands, [0, height + -height % BAND, width, filters])
-        y = op("Slice", y, [0], [height], [1]) if height % BAND else y
+        bands, spare = _convolve(op, x, kernels, bias, FIXED_SIZE_BAND), -height % FIXED_SIZE_BAND
+        y = op("Reshape", bands, [0, height + spare, width, filters])
+        y = op("Slice", y, [0], [height], [1]) if spare else y
     else:
-        size = op("Shape", x)
+        bands, size = _convolve(op, x, kernels, bias, ANY_SIZE_BAND), op("Shape", x)
         y = op("Reshape", bands, op("Concat", [0, -1], op("Gather", size, [3]), [len(kernels)], axis=0))
         y = op("Slice", y, [0], op("Gather", size, [2]), [1])
     # With the ReLU ahead of it, ONNX Runtime merges the last transposition into the next layer.
@@ -87,14 +98,15 @@ def replace(convolution: ir.Node) -> None:
     ir.convenience.replace_nodes_and_values(graph, convolution, old, op.nodes, old[-1].outputs, [y])
 
 
-def _convolve(op: Writer, x: ir.Value, kernels: Floats, bias: Sequence[Floats]) -> ir.Value:
+def _convolve(op: Writer, x: ir.Value, kernels: Floats, bias: Sequence[Floats], band: int) -> ir.Value:
     """From [batch, channels, height, width] to [batch, band, row in band, width * filters]."""
+    from_rows, from_kernel, to_band = _mixtures(band)
     channels, products = kernels.shape[1], []
-    for place, (of_rows, of_kernel) in enumerate(zip(_FROM_ROWS, _FROM_KERNEL, strict=True)):
+    for place, (of_rows, of_kernel) in enumerate(zip(from_rows, from_kernel, strict=True)):
         mixer = np.tile(of_rows[:, None], (channels, 1, 1, 1))
         # The columns get their padding here, as a convolution is slow on each pixel that overlaps its own.
-        rows = op("Conv", x, mixer, group=channels, strides=[BAND, 1], pads=[1, 1, BAND, 1])
+        rows = op("Conv", x, mixer, group=channels, strides=[band, 1], pads=[1, 1, band, 1])
         offset = bias if place == _BIAS_PLACE else ()
         product = op("Conv", rows, of_kernel[None] @ kernels, *offset)
         products.append(op("Reshape", op("Transpose", product, perm=[0, 2, 3, 1]), [0, 0, 1, -1]))
-    return op("MatMul", _TO_BAND, op("Concat", *products, axis=2))
+    return op("MatMul", to_band, op("Concat", *products, axis=2))
