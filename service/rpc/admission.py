@@ -14,6 +14,8 @@ MAX_WAIT_SECONDS = 10.0
 # The part of a call's deadline that it may expect to spend behind others.
 DEADLINE_SHARE = 0.6
 _MEMORY = 0.98
+# A server's first answer took the time of all the calls that shared its batches, not just its own.
+_SHARERS = 16
 # A front end doesn't see other front ends' calls finish, so it repeats a refusal only for this long.
 REPEAT_SECONDS = 0.25
 _LIKE_DEADLINES = 1.1
@@ -58,7 +60,7 @@ class Admission:
     def _refusal(self, views: int, seconds_left: float | None) -> str | None:
         if self._views + views > self._max_views:
             return "too many views are queued"
-        pace = self._recent_seconds / max(self._recent_views, 1)
+        pace = self._recent_seconds / max(self._recent_views, min(self._calls, _SHARERS))
         if self._calls * pace > MAX_WAIT_SECONDS:
             return "too many calls are queued"
         # Callers take turns, so each gets ahead of this one by at most as many views as it has itself.

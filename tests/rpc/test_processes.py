@@ -91,6 +91,22 @@ def test_admission_refuses_a_call_that_would_miss_its_deadline(monkeypatch):
             gate.admit(10, 1, seconds_left=1).__enter__()
 
 
+def test_the_first_answer_of_a_burst_does_not_set_the_pace_alone(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(admission, "time", clock)
+    gate = admission.Admission(views=1600, pixels=1600)
+    with ExitStack() as queued:
+        for _ in range(64):
+            queued.enter_context(gate.admit(1, 1, None))
+        clock.monotonic = lambda: 0.4
+        gate.finished(1)
+        queued.enter_context(gate.admit(1, 1, None))
+        clock.monotonic = lambda: 4.0
+        gate.finished(1)
+        with pytest.raises(OverloadedError, match="too many calls"):
+            queued.enter_context(gate.admit(1, 1, None))
+
+
 @pytest.mark.parametrize("change", ["an answer", "a cancellation", "time"])
 def test_a_refusal_is_repeated_only_to_like_calls_and_until_something_changes(monkeypatch, change):
     clock, refusals = SimpleNamespace(monotonic=lambda: 1.0), admission.Refusals()
