@@ -66,7 +66,7 @@ class Server:
         self.stop()
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=120):
     """Wait for something that must happen. The limit only keeps a failing test from hanging."""
     give_up = time.monotonic() + seconds
     while not (result := condition()):

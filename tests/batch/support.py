@@ -6,7 +6,6 @@ import io
 import json
 import subprocess
 import tarfile
-import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -69,13 +68,6 @@ def interrupt(*arguments, after=20, **options):
 
 def start(*arguments, **settings):
     return subprocess.Popen([*CNNREG, "score", *arguments], stderr=subprocess.PIPE, text=True, **settings)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def parts():

@@ -16,7 +16,8 @@ from cnnreg.errors import ConflictError, UsageError
 from cnnreg.service.batch import progress
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import Source
-from tests.batch.support import assert_same, image, put, rows, score, sources, tar, undisturbed, wait_until
+from tests.batch.support import assert_same, image, put, rows, score, sources, tar, undisturbed
+from tests.serving import eventually
 from tests.support import CNNREG, cnnreg, json_lines, picture, register_tiny, tiny_graph, tiny_weights
 
 pytestmark = pytest.mark.usefixtures("registry")
@@ -61,7 +62,7 @@ def test_the_total_counts_files_and_estimates_shards(photos, monkeypatch):
         put(f"photos/{shard}.tar", tar((f"{number}.png", image(0)) for number in range(10)))
     counted = Progress(scored=30)
     with progress.counting(Source("photos"), None, counted):
-        wait_until(lambda: counted.total)
+        eventually(lambda: counted.total)
     counted.started -= 1000
     assert counted.total == 90
     assert counted.seconds_left == pytest.approx(2000, rel=0.1)

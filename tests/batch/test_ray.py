@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed, wait_until
+from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed
 from tests.servers import free_ports
+from tests.serving import eventually
 from tests.support import cnnreg
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
@@ -77,9 +78,9 @@ def score_and_kill(cluster, node, registry_folder):
     """Whether the node was caught scoring, and so died, before the job ended."""
     with start("tiny", "photos", "-o", "out.parquet", "--overwrite", "--ray", cluster.address) as driver:
         try:
-            wait_until(lambda: parts() or driver.poll() is not None, 300)
+            eventually(lambda: parts() or driver.poll() is not None, 300)
             away = registry_folder.rename(registry_folder.with_name("away"))  # no worker needs it
-            wait_until(lambda: is_scoring(node) or driver.poll() is not None, 300)
+            eventually(lambda: is_scoring(node) or driver.poll() is not None, 300)
             if caught := driver.poll() is None:
                 cluster.remove_node(node, allow_graceful=False)
             said = driver.communicate(timeout=300)[1]
@@ -106,7 +107,7 @@ def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):
         "tiny", "photos", "-o", "out.parquet", "--ray", cluster.address, stdout=subprocess.PIPE
     ) as driver:
         try:
-            wait_until(lambda: len(parts()) > 3 or driver.poll() is not None, 300)
+            eventually(lambda: len(parts()) > 3 or driver.poll() is not None, 300)
         finally:
             driver.kill()
     summary = json.loads(cnnreg("score", "tiny", "photos", "-o", "out.parquet", "--json", expect=3).stdout)

@@ -34,8 +34,8 @@ from tests.batch.support import (
     start,
     tar,
     undisturbed,
-    wait_until,
 )
+from tests.serving import eventually
 from tests.support import CNNREG, cnnreg, register_tiny
 
 pytestmark = pytest.mark.usefixtures("registry")
@@ -61,7 +61,7 @@ def test_twenty_kills_at_random_points_change_nothing(monkeypatch):
         target = len(parts()) + chance.randrange(5)
         process = context.Process(target=_score_in_small_parts, args=(Path.cwd(), dict(os.environ)))
         process.start()
-        wait_until(lambda: len(parts()) >= target or not process.is_alive())  # noqa: B023
+        eventually(lambda: len(parts()) >= target or not process.is_alive())  # noqa: B023
         time.sleep(chance.uniform(0, 0.02))
         process.kill()
         process.join()
@@ -115,7 +115,7 @@ def test_ctrl_c_stops_the_command_and_a_second_job_is_refused_meanwhile():
     Path("list.txt").write_text("a.png\n" * 200_000)
     with start("tiny", "list.txt", "-o", "out.csv") as process:
         try:
-            wait_until(parts)
+            eventually(parts)
             with pytest.raises(ConflictError, match="another job is writing"):
                 score("list.txt", "out.csv", overwrite=True)
             process.send_signal(signal.SIGINT)
@@ -334,7 +334,7 @@ def test_workers_end_when_their_parent_is_killed():
     Path("list.txt").write_text("a.png\n" * 200_000)
     with start("tiny", "list.txt", "-o", "out.csv", "--device", "cpu,cpu") as process:
         try:
-            wait_until(parts)
+            eventually(parts)
             assert len(psutil.Process(process.pid).children()) >= 2
         finally:
             process.kill()

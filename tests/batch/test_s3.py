@@ -23,8 +23,8 @@ from tests.batch.support import (
     start,
     tar,
     undisturbed,
-    wait_until,
 )
+from tests.serving import eventually
 from tests.support import json_lines
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
@@ -118,7 +118,7 @@ def test_a_live_job_keeps_its_output_and_a_killed_one_gives_it_up(s3, place, mon
     output = f"{place}/out.jsonl"
     with start("tiny", "list.txt", "-o", output) as process:
         try:
-            wait_until(lambda: s3.glob(f"{place}/.out.jsonl.cnnreg/work/*/*.part"))
+            eventually(lambda: s3.glob(f"{place}/.out.jsonl.cnnreg/work/*/*.part"))
             with pytest.raises(ConflictError, match="another job is writing"):
                 score("list.txt", output)
         finally:
