@@ -17,7 +17,10 @@ class Station(Protocol):
     depth: int  # how many batches it takes at once
 
     def batch_size(self, waiting: int, running: Sequence[int]) -> int:
-        """How many of the waiting items to take now, beside batches of these sizes. With none, not zero."""
+        """How many of the waiting items to take now, beside running batches of these sizes.
+
+        Zero holds them back, which is allowed only while a batch is running.
+        """
 
 
 class Item(Protocol):
@@ -102,10 +105,10 @@ class Batcher(Generic[StationT, ItemT]):
         return True
 
     def _take(self) -> tuple[StationT, list[ItemT]] | None:
-        while sizes := {key: size for key in self._queues if (size := self._batch_size(key))}:
-            key = min(sizes, key=lambda key: self._queues[key][0][:2])
+        while turn := self._next_up():
+            key, size = turn
             station, queue, batch = key[0], self._queues[key], list[ItemT]()
-            while queue and len(batch) < sizes[key]:
+            while queue and len(batch) < size:
                 finish, _, item = heapq.heappop(queue)
                 if not item.abandoned:
                     self._clock = max(self._clock, finish)
@@ -117,6 +120,13 @@ class Batcher(Generic[StationT, ItemT]):
                 return station, batch
         return None
 
-    def _batch_size(self, key: tuple[StationT, Hashable]) -> int:
-        station, running = key[0], self._running.get(key[0], ())
-        return station.batch_size(len(self._queues[key]), running) if len(running) < station.depth else 0
+    def _next_up(self) -> tuple[tuple[StationT, Hashable], int] | None:
+        """The earliest queue that can start, and how many to take. None overtakes another at its station."""
+        passed: set[StationT] = set()
+        for key, queue in sorted(self._queues.items(), key=lambda each: each[1][0][:2]):
+            station, running = key[0], self._running.get(key[0], ())
+            free = station not in passed and len(running) < station.depth
+            if free and (size := station.batch_size(len(queue), running)):
+                return key, size
+            passed.add(station)
+        return None

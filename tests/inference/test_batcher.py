@@ -119,16 +119,17 @@ def test_two_cores_share_the_views_evenly(registry, waiting, running, threads_at
         assert network.lanes([crop])[crop].batch_size(waiting, running) == size
 
 
-def test_items_that_a_station_holds_back_run_when_its_batch_ends(office):
+def test_items_that_a_station_holds_back_keep_their_place_there(office):
     desk = Desk(8, depth=2)
-    desk.batch_size = lambda waiting, running: 0 if running else waiting
+    desk.batch_size = lambda waiting, running: 0 if running and waiting < 3 else waiting
     office.put(desk, "first")
     assert office.started() == ["first"]
     office.put(desk, "a")
+    office.put(desk, "x", "y", "z", kind="full")
     office.put(Desk(1), "elsewhere")
     assert office.started() == ["elsewhere"]
     office.put(desk, "b")
-    assert office.next_batch(after=2) == ["a", "b"]
+    assert sorted([office.next_batch(after=2), office.started()]) == [["a", "b"], ["x", "y", "z"]]
 
 
 def test_a_busy_station_does_not_hold_up_another(office):
