@@ -38,6 +38,9 @@ class _Line(asyncio.BufferedProtocol):
         if not self._unfilled:
             self._when_full()
 
+    def eof_received(self) -> None:
+        self._transport.abort()  # closing would wait until the other side has read everything
+
     def _expect(self, count: int, then: Callable[[bytearray], None]) -> None:
         buffer = bytearray(count)
         self._unfilled, self._when_full = memoryview(buffer), partial(then, buffer)
@@ -50,9 +53,9 @@ class _Line(asyncio.BufferedProtocol):
         self._received(*pickle.loads(body))
 
     def _send(self, *message: object) -> None:
-        # No need to drain: admission bounds what is in flight.
+        """Arrays in the message must not change afterwards. Admission bounds what waits to be sent."""
         if not self._transport.is_closing():
-            parts: list[memoryview] = []  # to a file, pickle passes large bytes and arrays on as they are
+            parts: list[memoryview] = []  # writing to a file, pickle doesn't copy large bytes and arrays
             file = SimpleNamespace(write=lambda part: parts.append(pickle.PickleBuffer(part).raw()))
             pickle.dump(message, file, pickle.HIGHEST_PROTOCOL)
             self._transport.writelines([sum(map(len, parts)).to_bytes(_LENGTH_BYTES), *parts])
