@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 import click
@@ -61,19 +61,21 @@ def paused(processes):
     family = [each for top in tops for each in (top, *top.children(recursive=True))]
     with ExitStack() as stack:
         for each in family:
-            each.suspend()
-            stack.callback(each.resume)
+            with suppress(psutil.NoSuchProcess):
+                each.suspend()
+                stack.callback(each.resume)
         yield
 
 
 def take_turns(servers, files, rounds, seconds):
     """Each one's loads. Short turns spread a machine's drift over all of them."""
     loads, processes = {name: [] for name in servers}, {process for process, _ in servers.values()}
-    for _ in range(rounds):
-        for name, (process, connect) in servers.items():
+    for lap in range(rounds):
+        for name, (process, connect) in list(servers.items())[:: (-1) ** lap]:
             with paused(processes - {process}):
-                sent = sum(load.calls for load in loads[name])
-                loads[name].append(closed_loop(connect, files, CALLERS, seconds, sent))
+                if not lap:
+                    closed_loop(connect, files, CALLERS, WARM_UP_SECONDS)
+                loads[name].append(closed_loop(connect, files, CALLERS, seconds, lap * len(files) // rounds))
     return loads
 
 
@@ -87,8 +89,8 @@ def agreement(loads):
 @common.registry_option
 @common.images_option
 @common.only_option
-@click.option("--seconds", default=4.0, help="Of each turn.")
-@click.option("--rounds", default=5, help="Turns for each server.")
+@click.option("--seconds", default=3.0, help="Of each turn.")
+@click.option("--rounds", default=6, help="Turns for each server.")
 @click.option("--instances", default=usable_cores(), help="Copies of the model in each peer.")
 @click.option("--max-batch", default=2, help="Of each peer's dynamic batching.")
 def main(registry, images, only, seconds, rounds, instances, max_batch):
@@ -104,7 +106,6 @@ def main(registry, images, only, seconds, rounds, instances, max_batch):
         sent = [common.as_camera_file(file) for file in files[:8]] if camera else files
         with Server(registry, model) as server, ExitStack() as stack:
             connect = partial(grpc_caller, server.address, model)
-            closed_loop(partial(connect, tta), sent, CALLERS, WARM_UP_SECONDS)
             servers = {"cnnreg": (server.process, partial(connect, tta))}
             for peer in PEERS:
                 servers[peer] = stack.enter_context(running(peer, graph, tta, sent[0], instances, max_batch))
