@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE, Popen
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,14 +51,6 @@ class Cores:
         self._busy.pop()
 
 
-class _Sample(NamedTuple):
-    """A batch that the plain graph has run."""
-
-    outputs: Sequence[str]
-    inputs: Mapping[str, NDArray[Any]]
-    results: Sequence[NDArray[Any]]
-
-
 class Sessions:
     def __init__(self, graph: Path, cores: Cores, *, fixed_size: bool) -> None:
         self._cores, self._fixed_size = cores, fixed_size
@@ -78,20 +70,33 @@ class Sessions:
             self._patience -= time.monotonic() - started
         if self._patience < 0 and self._unopened:
             with suppress(IndexError):  # another thread was first
-                sample = _Sample(outputs, inputs, results)
-                threading.Thread(target=self._open, args=[self._unopened.pop(), sample], daemon=True).start()
+                threading.Thread(target=self._open, args=[self._unopened.pop(), inputs], daemon=True).start()
         return results
 
-    def _open(self, graph: Path, sample: _Sample) -> None:
+    def _open(self, graph: Path, inputs: Mapping[str, NDArray[Any]]) -> None:
         """On the graph's rewritten form where it has one, and else on the graph itself."""
         try:
             with _rewritten(graph) as quicker:
-                self.for_load = quicker and _checked(self._open_with_one_thread(quicker), sample)
+                self.for_load = quicker and self._checked(self._open_with_one_thread(quicker), inputs)
         except (CnnregError, OSError) as error:
             log.warning("can't rewrite a graph for heavy load, so it runs more slowly: %s", error)
         if not self.for_load and self._cores.count > 1:
             with suppress(CnnregError):
                 self.for_load = self._open_with_one_thread(graph)
+
+    def _checked(self, session: Any, inputs: Mapping[str, NDArray[Any]]) -> Any:
+        """The rewriting relies on inferred sizes, which for some imported graphs aren't the real ones."""
+        noise = {name: _noise_like(given) for name, given in inputs.items()}
+        try:
+            with _opening:
+                agrees = all(
+                    map(_equal_but_for_rounding, session.run(None, noise), self.spread.run(None, noise))
+                )
+        except Exception as error:
+            raise CnnregError(first_line(error)) from error
+        if not agrees:
+            raise CnnregError("its answers would change")
+        return session
 
     def _open_with_one_thread(self, graph: Path) -> Any:
         with _opening:
@@ -114,17 +119,10 @@ def _rewritten(graph: Path) -> Iterator[Path | None]:
             raise CnnregError(complaints.read().strip().rpartition("\n")[2] or f"status {child.returncode}")
 
 
-def _checked(session: Any, sample: _Sample) -> Any:
-    """The rewriting relies on inferred sizes, which for some imported graphs aren't the real ones."""
-    try:
-        with _opening:
-            results = session.run(sample.outputs, sample.inputs)
-        agrees = all(map(_equal_but_for_rounding, results, sample.results))
-    except Exception as error:
-        raise CnnregError(first_line(error)) from error
-    if not agrees:
-        raise CnnregError("its answers would change")
-    return session
+def _noise_like(given: NDArray[Any]) -> NDArray[Any]:
+    """A caller's own values may be blank, or NaN, and then show nothing."""
+    highest = 256 if given.dtype == np.uint8 else 1 if given.dtype.kind == "f" else None
+    return np.random.default_rng(0).uniform(0, highest, given.shape).astype(given.dtype) if highest else given
 
 
 def _equal_but_for_rounding(new: NDArray[Any], old: NDArray[Any]) -> bool:

@@ -130,6 +130,11 @@ def test_sizes_that_are_stated_wrongly_change_nothing(tmp_path):
         ("b = Concat<axis = 0>(a, a) d = Conv(b, same)", ["y"], ["Conv"]),
         ("b = Softmax<axis = 0>(a) d = Conv(b, same)", ["y"], ["Conv"]),
         ("b = Conv(a, same) c = Neg(b) d = Add(a, c)", ["y"], ["Conv"]),
+        (
+            "k = Constant<value = float {0}>() b = Clip(a, k) d = Conv(b, same)",
+            ["y"],
+            ["Conv", "Clip", "Conv"],
+        ),
         ("b = ReduceMax(x) d = Add(a, b)", ["y"], None),
     ],
 )
@@ -186,7 +191,8 @@ def loaded(monkeypatch):
 
 def test_lasting_load_moves_to_the_rewritten_graph(loaded, tmp_path):
     sessions, inputs = loaded(save(tmp_path, BLOCK, **WEIGHTS)), {"x": noise(1, 128, 8, 8)}
-    (before,) = sessions.run(["y"], inputs)
+    (before,) = sessions.spread.run(["y"], inputs)
+    sessions.run(["y"], {"x": np.nan * inputs["x"]})  # as perf_analyzer's random bits give
     eventually(lambda: sessions.for_load)
     (after,) = sessions.run(["y"], inputs)
     assert 0 < np.abs(after - before).max() < 1e-4
@@ -195,13 +201,14 @@ def test_lasting_load_moves_to_the_rewritten_graph(loaded, tmp_path):
 @pytest.mark.parametrize(("height", "width"), [(39, 39), (39, 40)], ids=["it fails", "it has a row too many"])
 def test_a_graph_whose_inferred_sizes_are_wrong_stays_as_it_is(loaded, tmp_path, caplog, height, width):
     body = """z = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
-        c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c)"""
-    sessions = loaded(save(tmp_path, body, size=f"128, {height}, {width}", k=WEIGHTS["first"]))
+        c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c) other = Neg(x)"""
+    outputs, size = "float[n, 144, 1, 1] y, float[n, 128, h, w] other", f"128, {height}, {width}"
+    sessions = loaded(save(tmp_path, body, outputs, size, k=WEIGHTS["first"]))
     inputs = {"x": noise(1, 128, height, width)}
     with caplog.at_level(logging.WARNING):
-        before = sessions.run(["y"], inputs)
+        sessions.run(["other"], {"x": 0 * inputs["x"]})  # neither this input nor this output would show it
         eventually(lambda: "runs more slowly" in caplog.text)
-    np.testing.assert_array_equal(sessions.run(["y"], inputs), before)
+    np.testing.assert_array_equal(sessions.run(["y"], inputs), sessions.spread.run(["y"], inputs))
 
 
 def test_without_a_place_to_write_it_carries_on_and_says_so(loaded, tmp_path, monkeypatch, caplog):

@@ -15,6 +15,7 @@ def rewrite(graph: Path, target: Path) -> bool:
     model = ir.load(graph, format="protobuf")
     if model.opset_imports[""] < _OLDEST_OPSET:
         return False
+    passes.LiftConstantsToInitializersPass(size_limit=0)(model)
     _infer_shapes(model)
     early = depth_first.early_layers(model.graph)
     convolutions = [node for node in model.graph if winograd.gains(node)]
@@ -25,7 +26,7 @@ def rewrite(graph: Path, target: Path) -> bool:
     for node in convolutions:
         winograd.replace(node)
     passes.RemoveUnusedNodesPass()(model)
-    # The weights go in a file of their own, which saves two copies in memory. Shapes can't.
+    # A file for the weights saves two copies in memory. Shape inference needs the small constants inline.
     ir.save(model, target, external_data=f"{target.name}.data", size_threshold_bytes=2**12)
     return True
 

@@ -22,7 +22,9 @@ def early_layers(graph: ir.Graph) -> Sequence[ir.Node]:
     """The layers from the first convolution on whose maps most outweigh their weights."""
     nodes = list(dropwhile(lambda node: node.op_type != "Conv", graph))
     start = nodes[0].inputs[0] if nodes else None
-    if start is None or not known_sides(start) or isinstance(batch := _batch(start), int):
+    if start is None or start.dtype != ir.DataType.FLOAT or not known_sides(start):
+        return []
+    if isinstance(batch := _batch(start), int):
         return []
     passed, live, saving, savings = set[ir.Node](), {start}, 0, {0: MIN_SAVING}
     for count, node in enumerate(nodes, 1):
@@ -43,7 +45,7 @@ def early_layers(graph: ir.Graph) -> Sequence[ir.Node]:
             saving += math.prod(known_sides(result)) - sum(each.size for each in weights)
         if live == {result}:  # the rest of the graph needs nothing else
             savings[count] = saving
-    # Of equals the last, so that a ReLU or a pooling stays with its convolution.
+    # On a tie the longer run wins, so that a ReLU or a pooling stays with its convolution.
     return nodes[: max(reversed(savings), key=savings.__getitem__)]
 
 
@@ -57,7 +59,7 @@ def loop_over_images(graph: ir.Graph, layers: Sequence[ir.Node]) -> None:
     assert start is not None
     image = ir.Value(name=f"{start.name}.one", type=start.type, shape=ir.Shape([1, *known_sides(start)]))
     body = ir.Graph([image], [], nodes=[], name="early_layers")
-    op = Writer(graph, f"{end.name}.scan")
+    op = Writer(graph, f"{end.name}.loop")
     y = op("Squeeze", op("Scan", op("Unsqueeze", start, [1]), body=body, num_scan_inputs=1), [1])
     graph.insert_before(layers[0], op.nodes)
     end.replace_all_uses_with(y)
@@ -70,7 +72,7 @@ def loop_over_images(graph: ir.Graph, layers: Sequence[ir.Node]) -> None:
             elif value is not None and value.const_value is not None:
                 # ONNX Runtime lays out for its quick kernels only the weights that the body itself holds.
                 node.replace_input_with(
-                    place, constant(body, value.const_value.numpy(), f"{result.name}.{place}")
+                    place, constant(body, value.const_value.numpy(), f"{result.name}.scan.{place}")
                 )
         result.shape = ir.Shape([1, *known_sides(result)])
     body.extend(layers)
