@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -142,9 +144,18 @@ class Worker:
         self._stop.set()
 
 
+def _wake_without_preempting() -> None:
+    """So the event loop takes a batch's answers together, and doesn't break into the network for each."""
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 async def work(
     settings: Settings, device: str, socket: Path, *, stop: asyncio.Event, ready: Callable[[str], None]
 ) -> None:
+    if device == "cpu":
+        _wake_without_preempting()
     worker = Worker(settings, device, stop)
     for reference in settings.references:
         try:
