@@ -1,5 +1,6 @@
 """`python -m benchmarks.peers`: images a second from JPEG bytes to the top five, with eight callers."""
 
+import signal
 import statistics
 import time
 from collections import ChainMap
@@ -59,12 +60,17 @@ def paused(processes):
     """With all their descendants, as some peers poll while idle."""
     tops = [psutil.Process(process.pid) for process in processes]
     family = [each for top in tops for each in (top, *top.children(recursive=True))]
-    with ExitStack() as stack:
+
+    def tell(news):
         for each in family:
             with suppress(psutil.NoSuchProcess):
-                each.suspend()
-                stack.callback(each.resume)
+                each.send_signal(news)
+
+    tell(signal.SIGSTOP)
+    try:
         yield
+    finally:
+        tell(signal.SIGCONT)
 
 
 def take_turns(servers, files, rounds, seconds):
@@ -74,7 +80,7 @@ def take_turns(servers, files, rounds, seconds):
         for name, (process, connect) in list(servers.items())[:: (-1) ** lap]:
             with paused(processes - {process}):
                 if not lap:
-                    closed_loop(connect, files, CALLERS, WARM_UP_SECONDS)
+                    closed_loop(connect, files, CALLERS, 2 * WARM_UP_SECONDS)
                 loads[name].append(closed_loop(connect, files, CALLERS, seconds, lap * len(files) // rounds))
     return loads
 
