@@ -80,7 +80,7 @@ def take_turns(servers, files, rounds, seconds):
         for name, (process, connect) in list(servers.items())[:: (-1) ** lap]:
             with paused(processes - {process}):
                 if not lap:
-                    closed_loop(connect, files, CALLERS, 2 * WARM_UP_SECONDS)
+                    closed_loop(connect, files, CALLERS, 1.5 * WARM_UP_SECONDS)
                 loads[name].append(closed_loop(connect, files, CALLERS, seconds, lap * len(files) // rounds))
     return loads
 
@@ -98,7 +98,9 @@ def agreement(loads):
 @click.option("--seconds", default=3.0, help="Of each turn.")
 @click.option("--rounds", default=6, help="Turns for each server.")
 @click.option("--instances", default=usable_cores(), help="Copies of the model in each peer.")
-@click.option("--max-batch", default=2, help="Of each peer's dynamic batching.")
+@click.option(
+    "--max-batch", type=click.IntRange(2), help="Images in a peer's batch.  [default: 4, or 2 of ten crops]"
+)
 def main(registry, images, only, seconds, rounds, instances, max_batch):
     models, files = common.exported(registry, "resnet18", "resnet50"), common.photos(images)
     ours, best = {}, {}
@@ -113,8 +115,9 @@ def main(registry, images, only, seconds, rounds, instances, max_batch):
         with Server(registry, model) as server, ExitStack() as stack:
             connect = partial(grpc_caller, server.address, model)
             servers = {"cnnreg": (server.process, partial(connect, tta))}
+            batch = max_batch or (2 if tta == "ten-crop" else 4)
             for peer in PEERS:
-                servers[peer] = stack.enter_context(running(peer, graph, tta, sent[0], instances, max_batch))
+                servers[peer] = stack.enter_context(running(peer, graph, tta, sent[0], instances, batch))
             if tta == "ten-crop":
                 servers["adaptive"] = server.process, partial(connect, "adaptive")
             loads = take_turns(servers, sent, rounds, seconds)
