@@ -89,9 +89,8 @@ class Sessions:
         noise = {name: _noise_like(given) for name, given in inputs.items()}
         try:
             with _opening:
-                agrees = all(
-                    map(_equal_but_for_rounding, session.run(None, noise), self.spread.run(None, noise))
-                )
+                new, old = session.run(None, noise), self.spread.run(None, noise)
+            agrees = all(map(_equal_but_for_rounding, new, old))
         except Exception as error:
             raise CnnregError(first_line(error)) from error
         if not agrees:

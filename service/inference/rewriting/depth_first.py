@@ -71,9 +71,8 @@ def loop_over_images(graph: ir.Graph, layers: Sequence[ir.Node]) -> None:
                 node.replace_input_with(place, image)
             elif value is not None and value.const_value is not None:
                 # ONNX Runtime lays out for its quick kernels only the weights that the body itself holds.
-                node.replace_input_with(
-                    place, constant(body, value.const_value.numpy(), f"{result.name}.scan.{place}")
-                )
+                own = constant(body, value.const_value.numpy(), f"{result.name}.scan.{place}")
+                node.replace_input_with(place, own)
         result.shape = ir.Shape([1, *known_sides(result)])
     body.extend(layers)
     body.outputs.append(end)

@@ -25,7 +25,7 @@ MIN_CHANNELS, MIN_MULTIPLICATIONS = 64, 30_000_000
 # Other widths would take ONNX Runtime out of its blocked layout.
 _CHANNEL_BLOCK = 16
 
-# Polynomials are evaluated at the first of these points and at infinity.
+# Polynomials are evaluated at the first few of these points and at infinity.
 _POINTS = (0, 1, -1, 0.5, -2, -0.5, 2, -0.25)
 # Every output takes the product at 1 once, so the bias goes there.
 _BIAS_PLACE = _POINTS.index(1)
@@ -46,10 +46,8 @@ def keeps_size(node: ir.Node) -> bool:
     if node.op_identifier() != ("", "Conv", "") or not (weights := _weights(node)):
         return False
     attributes, reach = node.attributes, [(side - 1) / 2 for side in weights[0].shape[2:]]
-    return list(attributes.get_ints("pads", [0] * 2 * len(reach))) == 2 * reach and {
-        *attributes.get_ints("strides", [1]),
-        *attributes.get_ints("dilations", [1]),
-    } == {1}
+    steps = {*attributes.get_ints("strides", [1]), *attributes.get_ints("dilations", [1])}
+    return steps == {1} and list(attributes.get_ints("pads", [0, 0] * len(reach))) == 2 * reach
 
 
 def gains(node: ir.Node) -> bool:
@@ -104,7 +102,7 @@ def _convolve(op: Writer, x: ir.Value, kernels: Floats, bias: Sequence[Floats], 
     channels, products = kernels.shape[1], []
     for place, (of_rows, of_kernel) in enumerate(zip(from_rows, from_kernel, strict=True)):
         mixer = np.tile(of_rows[:, None], (channels, 1, 1, 1))
-        # The columns get their padding here, as a convolution is slow on each pixel that overlaps its own.
+        # Padding the sides here spares the next convolution its slow path for pixels at an edge.
         rows = op("Conv", x, mixer, group=channels, strides=[band, 1], pads=[1, 1, band, 1])
         offset = bias if place == _BIAS_PLACE else ()
         product = op("Conv", rows, of_kernel[None] @ kernels, *offset)
