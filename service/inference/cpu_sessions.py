@@ -24,6 +24,7 @@ PROVIDER = "CPUExecutionProvider"
 REWRITER = "cnnreg.service.inference.rewriting"
 # The session for load costs time and memory, so it waits until load has lasted longer than opening it takes.
 PATIENCE_SECONDS, PATIENCE_PER_BYTE = 2.0, 2e-8
+_SMALLEST_TO_REWRITE = 2**18  # bytes; a smaller graph has no layers that would repay a process
 
 # Python needn't wait for a rewriting as it exits, but must not end a thread inside ONNX Runtime.
 _opening = threading.Lock()
@@ -105,6 +106,9 @@ class Sessions:
 @contextmanager
 def _rewritten(graph: Path) -> Iterator[Path | None]:
     """By another process: here it would stall every call, and leave hundreds of megabytes in the heap."""
+    if graph.stat().st_size < _SMALLEST_TO_REWRITE:
+        yield None
+        return
     command = [sys.executable, "-P", "-m", REWRITER, str(graph)]
     with tempfile.TemporaryFile("w+") as complaints:
         child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=complaints, text=True, start_new_session=True)

@@ -211,6 +211,14 @@ def test_a_graph_whose_inferred_sizes_are_wrong_stays_as_it_is(loaded, tmp_path,
     np.testing.assert_array_equal(sessions.run(["y"], inputs), sessions.spread.run(["y"], inputs))
 
 
+def test_a_tiny_graph_starts_no_rewriter(loaded, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(cpu_sessions, "REWRITER", "absent")
+    sessions = loaded(save(tmp_path, "y = Relu(x)"), cores=Cores(2))
+    sessions.run(["y"], {"x": noise(1, 128, 8, 8)}, crowded=True)
+    eventually(lambda: sessions.for_load)
+    assert not caplog.text
+
+
 def test_without_a_place_to_write_it_carries_on_and_says_so(loaded, tmp_path, monkeypatch, caplog):
     sessions, x = loaded(save(tmp_path, BLOCK, **WEIGHTS)), noise(1, 128, 8, 8)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
