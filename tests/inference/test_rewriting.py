@@ -198,10 +198,17 @@ def test_lasting_load_moves_to_the_rewritten_graph(loaded, tmp_path):
     assert 0 < np.abs(after - before).max() < 1e-4
 
 
-@pytest.mark.parametrize(("height", "width"), [(39, 39), (39, 40)], ids=["it fails", "it has a row too many"])
-def test_a_graph_whose_inferred_sizes_are_wrong_stays_as_it_is(loaded, tmp_path, caplog, height, width):
-    body = """z = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)
-        c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c) other = Neg(x)"""
+POOL = "z = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)"
+RESIZE = "s = Constant<value = float[4] {1, 1, 0.9, 0.9}>() z = Resize(x, , s)"
+
+
+@pytest.mark.parametrize(
+    ("first", "height", "width"),
+    [(POOL, 39, 39), (POOL, 39, 40), (RESIZE, 20, 20)],
+    ids=["it fails", "it has a row too many", "a scale rounds the other way"],
+)
+def test_a_graph_with_wrongly_inferred_sizes_stays_as_it_is(loaded, tmp_path, caplog, first, height, width):
+    body = f"{first} c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c) other = Neg(x)"
     outputs, size = "float[n, 144, 1, 1] y, float[n, 128, h, w] other", f"128, {height}, {width}"
     sessions = loaded(save(tmp_path, body, outputs, size, k=WEIGHTS["first"]))
     inputs = {"x": noise(1, 128, height, width)}
