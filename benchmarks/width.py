@@ -14,9 +14,10 @@ import tritonclient.grpc as triton
 from benchmarks import common
 from benchmarks.common import seconds_of
 from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
+from benchmarks.rates import listed, score_rate
 from cnnreg import Classifier, Client
 from tests.serving import Server
-from tests.support import cnnreg, json_lines
+from tests.support import cnnreg
 
 
 def commands(registry, photo, camera, device):
@@ -83,20 +84,6 @@ def steady_rate(records, seconds):
     return 0.0
 
 
-def score_rate(registry, model, tta, files, count, device, folder):
-    """Without the start-up, which a job of one image shows. On a CPU, its first seconds are slower."""
-    for number, file in enumerate(files):
-        (folder / f"{number}.jpg").write_bytes(file)
-
-    def seconds_for(images):
-        (folder / "list.txt").write_text("".join(f"{number % len(files)}.jpg\n" for number in range(images)))
-        words = [model, "list.txt", "-o", "out.parquet", "--overwrite", "--tta", tta, "--json"]
-        done = cnnreg("score", *words, "--device", device, "--registry", registry, cwd=folder)
-        return json_lines(done.stdout)[0]["seconds"]
-
-    return count / (seconds_for(count + 1) - seconds_for(1))
-
-
 def time_interfaces(registry, files, device, folder, seconds):
     alexnet = cnnreg("export", "alexnet", "--untrained", "--registry", registry).stdout.strip()
     lenet = cnnreg("export", "lenet5", "--untrained", "--registry", registry).stdout.strip()
@@ -127,7 +114,7 @@ def time_interfaces(registry, files, device, folder, seconds):
             local = steady_rate(classifier.classify(itertools.cycle(sent)), seconds)
         rates = [
             local,
-            score_rate(registry, model, tta, sent[:100], int(2 * local * seconds), device, folder),
+            score_rate(registry, model, tta, listed(sent[:100], folder), device, seconds, warm_up),
         ]
         with Server(registry, model, device=device) as server, Client(server.address) as client:
             closed_loop(partial(grpc_caller, server.address, model, tta), sent, 8, warm_up)

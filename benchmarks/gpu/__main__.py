@@ -9,9 +9,9 @@ import click
 import numpy as np
 
 from benchmarks import common
-from benchmarks.gpu.scripts import Scripts
+from benchmarks.gpu.check import STEPS, run_steps
 from benchmarks.load import closed_loop, grpc_caller, many_callers
-from benchmarks.width import score_rate
+from benchmarks.rates import listed, score_rate
 from cnnreg import Registry
 from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.inference.backend import Order
@@ -49,7 +49,21 @@ def compare(title, ours, theirs, least=None):
 @click.option("--untrained", is_flag=True, help="For a host with no network. Leaves `adaptive` out.")
 @click.option("--seconds", default=8.0, help="Of each timing.")
 @click.option("--clients", default=5, help="Processes of 64 callers each.")
-def main(registry, images, device, untrained, seconds, clients):
+@click.option("--check", is_flag=True, help="Instead, try everything once, in under eight minutes.")
+@click.option("--step", type=click.Choice([step.__name__ for step in STEPS]), help="One step of the check.")
+def main(registry, images, device, untrained, seconds, clients, check, step):
+    if step:
+        next(each for each in STEPS if each.__name__ == step)(registry, images, device)
+    elif check:
+        common.exported(registry, "resnet18", "resnet50")
+        raise SystemExit(not run_steps(["--registry", registry, "--images", images, "--device", device]))
+    else:
+        measure(registry, images, device, untrained, seconds, clients)
+
+
+def measure(registry, images, device, untrained, seconds, clients):
+    from benchmarks.gpu.scripts import Scripts
+
     weights, first_device = ["--untrained"] * untrained, device.partition(",")[0]
     small, model = (
         cnnreg("export", n, *weights, "--registry", registry).stdout.strip() for n in ("resnet18", "resnet50")
@@ -57,27 +71,26 @@ def main(registry, images, device, untrained, seconds, clients):
     files, scripts = common.photos(images), Scripts("resnet50", first_device, seconds)
     scored = {}
 
-    def score(tta, expected_rate, model=model, files=files):
+    def score(tta, model=model, files=files):
         with tempfile.TemporaryDirectory() as folder:
-            count = max(1, int(2 * seconds * expected_rate))
-            return score_rate(registry, model, tta, files, count, device, Path(folder))
+            return score_rate(registry, model, tta, listed(files, Path(folder)), device, seconds)
 
     common.print_header("Images/s", "Ours", "Theirs", "Ratio", "Target", "")
     for tta, against_stock, against_expert in (("center", 5, 1.4), ("ten-crop", 4, None)):
         stock, expert = scripts.stock(files, tta), scripts.expert(files, tta)
-        scored[tta] = score(tta, expert)
+        scored[tta] = score(tta)
         compare(f"`score`, `{tta}`: the stock script", scored[tta], stock, against_stock)
         compare(f"`score`, `{tta}`: the expert script", scored[tta], expert, against_expert)
     alone = network_alone(registry, model, device, seconds)
     compare("`score`, `ten-crop`: our network alone ÷ 10", scored["ten-crop"], alone / 10, 0.9)
     if not untrained:
-        scored["adaptive"] = score("adaptive", 3 * expert)
+        scored["adaptive"] = score("adaptive")
         compare("`score`, `adaptive`: the expert script's ten-crop", scored["adaptive"], expert, 2.3)
     one_at_a_time = scripts.multi_scale(files)
-    compare("`multi-scale`: one image at a time", score("multi-scale", 2 * one_at_a_time), one_at_a_time, 2)
+    compare("`multi-scale`: one image at a time", score("multi-scale"), one_at_a_time, 2)
     camera = [common.as_camera_file(file) for file in files[:8]]
     stock = Scripts("resnet18", first_device, seconds).stock(camera, "center")
-    compare("12 megapixels, ResNet-18: the stock script", score("center", 3 * stock, small, camera), stock, 3)
+    compare("12 megapixels, ResNet-18: the stock script", score("center", small, camera), stock, 3)
 
     start = time.perf_counter()
     with Server(registry, model, device=device) as server:
