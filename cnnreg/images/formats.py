@@ -11,11 +11,13 @@ from collections.abc import Callable
 from PIL import Image, ImageFile, PngImagePlugin
 
 from cnnreg.errors import InputError
-from cnnreg.images.limits import MAX_BYTES, MAX_PIXELS, TOO_MANY_PIXELS
+from cnnreg.images.limits import MAX_BYTES, MAX_HEADER_JUNK, MAX_PIXELS, TOO_MANY_PIXELS
 
-# By format: how its files begin, and their Pillow reader. Each is imported when its first file comes.
+JPEG_START = b"\xff\xd8\xff"
+ENDLESS_HEADER = "its header doesn't end"
+
+# The other formats: how its files begin, and their Pillow reader. Each is imported when its first file comes.
 _FORMATS = {
-    "JPEG": (rb"\xff\xd8\xff", "cnnreg.images.jpeg.Jpeg"),
     "PNG": (rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin.PngImageFile"),
     "WebP": (rb"RIFF....WEBP", "PIL.WebPImagePlugin.WebPImageFile"),
     "AVIF": (rb"....ftyp(....){0,8}avi[fs]", "PIL.AvifImagePlugin.AvifImageFile"),
@@ -26,7 +28,6 @@ _FORMATS = {
 }
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
 _PNG_END = b"\0\0\0\0IEND"
-_MOST_HEADER_READS = 200_000
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
 
 # Damaged metadata beside sound pixels is common, and nothing that a user can act on.
@@ -36,27 +37,28 @@ warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
 class _RationedFile(io.BytesIO):
     """Pillow steps over junk in a header byte by byte, which could hold the interpreter for many seconds."""
 
-    reads_left: float = _MOST_HEADER_READS
+    reads_left: float = MAX_HEADER_JUNK
 
     def read(self, size: int | None = -1, /) -> bytes:
         self.reads_left -= 1
         if self.reads_left < 0:
-            raise OSError("its header doesn't end")
+            raise OSError(ENDLESS_HEADER)
         return super().read(size)
 
 
 def identify(data: bytes) -> str:
+    """The format of a file that is not a JPEG."""
     for name, signature in _SIGNATURES.items():
         if signature.match(data):
             return name
-    raise InputError(f"not an image in a supported format ({', '.join(_FORMATS)})")
+    raise InputError(f"not an image in a supported format (JPEG, {', '.join(_FORMATS)})")
 
 
 def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
     """Parse the header. Unlike `Image.open`, this tries no other decoder and keeps the cause of a failure."""
     if format == "PNG" and data.rfind(_PNG_END) < 0:
         raise truncated(format)
-    if len(data) <= _MOST_HEADER_READS:
+    if len(data) <= MAX_HEADER_JUNK:
         return _reader(format)(io.BytesIO(data))
     file = _RationedFile(data)
     image = _reader(format)(file)

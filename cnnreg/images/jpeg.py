@@ -1,82 +1,181 @@
-"""What JPEG needs beyond Pillow: libjpeg paints missing data grey, and Pillow doesn't pass its warning on."""
+"""JPEG: a parser for its markers, which costs a tenth of Pillow's, and decoding by Pillow's libjpeg."""
 
-import io
 import re
 import struct
-from typing import Self
 
-from PIL.JpegImagePlugin import JpegImageFile
+from PIL import Image
 
 from cnnreg.errors import InputError
-from cnnreg.images.formats import truncated
-from cnnreg.images.limits import MAX_PIXELS
+from cnnreg.images.formats import ENDLESS_HEADER, corrupt, truncated
+from cnnreg.images.header import Header
+from cnnreg.images.limits import MAX_HEADER_JUNK, MAX_PIXELS, check_size
+from cnnreg.images.orientation import parse_orientation
 
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
-_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_SOS, _APP1, _APP2, _APP14 = 0xDA, 0xE1, 0xE2, 0xEE
+_FRAMES = frozenset({*range(0xC0, 0xD0), 0xDE} - {0xC4, 0xC8, 0xCC})
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)
-_USUAL_SAMPLING = {(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (4, 2)}
-_MIDDLE_GREY = {127, 128}  # CMYK is stored inverted
+_PROGRESSIVE_FRAMES = (0xC2, 0xC6, 0xCA, 0xCE)
+_WITHOUT_LENGTH = frozenset({0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)})
+_SKIPPED = frozenset(range(0xC0, 0xFF)) - _FRAMES - _WITHOUT_LENGTH - {_SOS, _APP1, _APP2, _APP14}
+_MOST_SEGMENTS = 50_000
+
+_EXIF, _XMP, _ICC = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_SAMSUNG_END = b"SEFT"  # closes the trailer that its phones append
+_MARKER = re.compile(rb"\xff[^\x00\xff]")
+_END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_SEGMENT = struct.Struct(">BBH").unpack_from  # 0xFF, the marker, the length
+_FRAME = struct.Struct(">BHHB").unpack_from  # bits, height, width, components
+
+# Each component's factors, across and down: grey, or luma over chroma.
+_USUAL_SAMPLING = {
+    bytes([luma, *chroma]) for luma in b"\x11\x21\x12\x22\x41\x42" for chroma in (b"", b"\x11\x11")
+}
+_MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # Adobe stores inks inverted
+_MIDDLE_GREY = {127, 128}
 _MAX_SCANNED_PIXELS = 100 * MAX_PIXELS
+_SHORTEST_SCAN = 10  # bytes
 
 
-class Jpeg(JpegImageFile):
-    """A JPEG, or the first picture of an MPO file."""
+def read_header(data: bytes) -> Header:
+    """Parse a JPEG, or the first picture of an MPO file, up to its first scan. Raises InputError."""
+    frame = exif = xmp = b""
+    icc_chunks: list[bytes] = []
+    coding, untransformed = 0, False
+    at, junk_left = 2, MAX_HEADER_JUNK
+    try:
+        for _ in range(_MOST_SEGMENTS):
+            prefix, marker, length = _SEGMENT(data, at)
+            if marker in _SKIPPED and prefix == 0xFF:
+                at += 2 + length
+            elif prefix != 0xFF or marker == 0 or marker == 0xFF:
+                found = _next_marker(data, at, junk_left)
+                at, junk_left = found, junk_left - (found - at)
+            elif marker in _WITHOUT_LENGTH:
+                at += 2
+            else:
+                body = data[at + 4 : at + 2 + length]
+                at += 2 + length
+                if marker == _SOS:
+                    break
+                if marker in _FRAMES:
+                    coding, frame = marker, body
+                elif marker == _APP1:
+                    if body.startswith(_EXIF):
+                        exif += body[len(_EXIF) :]
+                    elif body.startswith(_XMP):
+                        xmp = body
+                elif marker == _APP2:
+                    if body.startswith(_ICC) and not frame:
+                        icc_chunks.append(body[len(_ICC) :])
+                elif marker != _APP14:
+                    raise corrupt("JPEG", "no marker found")
+                elif body.startswith(b"Adobe") and len(body) > 11:
+                    untransformed = body[11] == 0
+        else:
+            raise corrupt("JPEG", ENDLESS_HEADER)
+    except struct.error:
+        raise truncated("JPEG") from None
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        if not self.tile:
-            raise truncated("JPEG")
-        self.data = data = file.getvalue()
-        self.decodermaxblock = len(data)  # one call into libjpeg, on the caller's own bytes
-        self.scan_start = start = file.tell()
-        self.single_scan = "progressive" not in self.info and data.endswith(
-            _START_OF_SCAN, 0, start - 6 - 2 * self.layers
-        )
-        # Lossless JPEG has its predictor in this byte. libjpeg can't decode that kind at reduced size.
-        self.reducible = data[start - 3] == 0
+    width, height, components = _frame_size(frame)
+    closed = data[-2:] == _END_OF_IMAGE and at < len(data)
+    single_scan = coding not in _PROGRESSIVE_FRAMES and length == 6 + 2 * components
+    if not closed and not _has_end(data, at, single_scan):
+        raise truncated("JPEG")
+    if not single_scan:
+        _check_scans(data, at, width * height)
+    plain = (
+        closed
+        and coding in _HUFFMAN_FRAMES
+        and frame[7::3] in _USUAL_SAMPLING
+        and (components == 1 or not (untransformed or frame[6] == ord("R")))  # or it stores RGB
+    )
+    orientation = parse_orientation(exif, xmp) if exif or xmp else 1
+    if orientation > 4:
+        width, height = height, width
+    profile = _profile(icc_chunks) if icc_chunks else None
+    # Lossless JPEG has its predictor in this byte. libjpeg can't decode that kind at reduced size.
+    reducible = data[at - 3] == 0
+    return Header(
+        data, "JPEG", width, height, orientation, plain, profile, components, at, single_scan, reducible
+    )
 
-    def check_scans(self) -> None:
-        if not self.data.endswith(_END_OF_IMAGE) and self.data.find(_END_OF_IMAGE, self.scan_start) < 0:
-            raise truncated("JPEG")
-        # A scan of a few bytes costs a pass over the whole image. Encoders write about ten.
-        most = _MAX_SCANNED_PIXELS // (self.width * self.height)
-        if not self.single_scan and self.data.count(_START_OF_SCAN, self.scan_start) > most:
-            raise InputError(f"the JPEG file has over {most} scans, too many for its size; save it again")
 
-    def is_plain(self) -> bool:
-        """Whether it is Huffman-coded grey or YCbCr, sampled in a usual way, with nothing after it."""
-        frame = struct.pack(">HBHHB", 8 + 3 * self.layers, 8, self.height, self.width, self.layers)
-        marker = self.data[self.data.rfind(frame, 0, self.scan_start) - 1]
-        luma, *chroma = ((across, down) for _, across, down, _ in self.layer)
-        stores_rgb = self.info.get("adobe_transform") == 0 or self.layer[0][0] == ord("R")
-        return (
-            marker in _HUFFMAN_FRAMES
-            and self.data.endswith(_END_OF_IMAGE)
-            and luma in _USUAL_SAMPLING
-            and (not chroma or (chroma == [(1, 1), (1, 1)] and not stores_rgb))
-        )
+def _next_marker(data: bytes, at: int, junk_left: int) -> int:
+    """The offset of the first marker after some junk or padding."""
+    end = at + junk_left
+    first = data.find(0xFF, at, end)  # far quicker over zeros than the pattern
+    if first >= 0 and (marker := _MARKER.search(data, first, end)):
+        return marker.start()
+    raise corrupt("JPEG", ENDLESS_HEADER) if end < len(data) else truncated("JPEG")
 
-    def decode(self, reduction: int) -> Self:
-        self._load_reduced(reduction)
-        corner = self.getpixel((-1, -1))
-        ends_in_grey = set(corner if isinstance(corner, tuple) else [corner]) <= _MIDDLE_GREY
-        if ends_in_grey and self._first_scan_runs_out():
-            raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
-        return self
 
-    def _load_reduced(self, reduction: int) -> None:
-        if reduction > 1:
-            self.draft(None, (self.width // reduction, self.height // reduction))
-        self.load()
+def _frame_size(frame: bytes) -> tuple[int, int, int]:
+    """A frame header's width, height and number of components, checked against the limits."""
+    if len(frame) < 9 or len(frame) != 6 + 3 * frame[5]:
+        raise corrupt("JPEG", "its frame header is missing or damaged")
+    bits, height, width, components = _FRAME(frame)
+    if bits != 8 or components not in _MODES or not (width and height):
+        raise corrupt("JPEG", f"it has {width}×{height} pixels of {components} components and {bits} bits")
+    check_size(width, height)
+    return width, height, components
 
-    def _first_scan_runs_out(self) -> bool:
-        """A whole scan ignores bytes after its end. One that ran out reads them as more picture."""
-        end = _END_OF_SCAN.search(self.data, self.scan_start)
-        scan = self.data[: end.start()] if end else self.data
 
-        def preview(filler: bytes) -> bytes:
-            copy = Jpeg(io.BytesIO(scan + filler + _END_OF_IMAGE))
-            copy._load_reduced(min(8, *copy.size) if copy.reducible else 1)
-            return copy.tobytes()
+def _has_end(data: bytes, scan_start: int, single_scan: bool) -> bool:
+    """Whether a file that doesn't close with an end marker is whole all the same."""
+    if single_scan and data.endswith(_SAMSUNG_END, scan_start):  # its panoramas have no end marker
+        return True
+    last_marker = data.rfind(0xFF)  # passes quickly over the zeros of a broken download
+    return data.rfind(_END_OF_IMAGE, scan_start, last_marker + 2) >= 0
 
-        return preview(b"") != preview(bytes(range(255)))
+
+def _check_scans(data: bytes, scan_start: int, pixels: int) -> None:
+    """Refuse too many scans, as one of a few bytes costs a pass over the image. Encoders write about ten."""
+    most = _MAX_SCANNED_PIXELS // pixels
+    if len(data) > most * _SHORTEST_SCAN and data.count(_START_OF_SCAN, scan_start) > most:
+        raise InputError(f"the JPEG file has over {most} scans, too many for its size; save it again")
+
+
+def _profile(chunks: list[bytes]) -> bytes | None:
+    """Join an ICC profile's chunks, unless some are missing. Each begins with its number and their count."""
+    chunks.sort()
+    if len(chunks[0]) < 2 or chunks[0][1] != len(chunks):
+        return None
+    return b"".join([chunk[2:] for chunk in chunks])
+
+
+def decode(header: Header, reduction: int) -> Image.Image:
+    """Decode the picture with each side divided by `reduction`, and refuse one whose data runs out."""
+    data = header.data
+    if header.single_scan and data.endswith(_SAMSUNG_END):  # libjpeg would look for markers in the trailer
+        data = _first_scan(header) + _END_OF_IMAGE
+    image = _decompress(header, data, reduction)
+    # libjpeg paints missing data grey, and Pillow doesn't pass its warning on.
+    corner = image.getpixel((-1, -1))
+    if _MIDDLE_GREY.issuperset(corner if isinstance(corner, tuple) else [corner]) and _runs_out(header):
+        raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
+    return image
+
+
+def _decompress(header: Header, data: bytes, reduction: int) -> Image.Image:
+    width, height = header.stored_size
+    mode, stored_mode = _MODES[header.components]
+    image = Image.new(mode, (-(-width // reduction), -(-height // reduction)), None)
+    image.frombytes(data, "jpeg", stored_mode, "", reduction, 0)
+    return image
+
+
+def _first_scan(header: Header) -> bytes:
+    """The file up to the end of its first scan."""
+    end = _END_OF_SCAN.search(header.data, header.scan_start)
+    return header.data[: end.start()] if end else header.data
+
+
+def _runs_out(header: Header) -> bool:
+    """Whether the first scan is cut. A whole one ignores bytes after it; a cut one reads them as picture."""
+    scan = _first_scan(header)
+    bare, filled = (
+        _decompress(header, scan + filler + _END_OF_IMAGE, 8 if header.reducible else 1).tobytes()
+        for filler in (b"", bytes(range(255)))
+    )
+    return bare != filled

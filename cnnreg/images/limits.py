@@ -5,6 +5,7 @@ from cnnreg.errors import InputError
 MAX_BYTES = 64 * 2**20
 MAX_PIXELS = 256_000_000
 MAX_ASPECT_RATIO = 64
+MAX_HEADER_JUNK = 200_000  # bytes
 
 TOO_MANY_PIXELS = f"over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 

@@ -1,22 +1,20 @@
 """Decoding. Colour conversion and orientation wait until after the resize, where they cost little."""
 
-from dataclasses import dataclass
-
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cnnreg.images import formats
+from cnnreg.images import formats, jpeg
 from cnnreg.images.colour import Conversion, flatten, to_srgb
-from cnnreg.images.header import Header, probe
-from cnnreg.images.jpeg import Jpeg
+from cnnreg.images.header import Header
 from cnnreg.images.orientation import TO_UPRIGHT
+from cnnreg.images.probing import probe
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Picture:
+class Picture(msgspec.Struct, frozen=True, eq=False):
     """A decoded image. `width` and `height` are the upright original's, even after a reduced decode."""
 
     width: int
@@ -41,7 +39,7 @@ class Picture:
             image = image.convert("RGB")
         if self._orientation != 1:
             image = image.transpose(TO_UPRIGHT[self._orientation])
-        return np.asarray(image)
+        return np.ndarray((height, width, 3), np.uint8, image.tobytes())
 
     def pixels(self) -> NDArray[np.uint8]:
         return self.resized(self.width, self.height)
@@ -68,17 +66,16 @@ def read_image(data: bytes | Header, largest_scale: int | None = None) -> Pictur
 
 
 def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
-    file = header.take_file()
+    if header.format == "JPEG":
+        return jpeg.decode(header, reduction), header.profile
+    file = formats.open_file(header.format, header.data)
     profile = file.info.get("icc_profile")
-    if isinstance(file, Jpeg):
-        return file.decode(reduction), profile
     if header.format == "PNG":
         formats.open_file("PNG", header.data).verify()  # decoding skips the pixels' checksums
         if "transparency" in file.info:
             _scale_transparent_colour(file, bits=header.data[_PNG_BIT_DEPTH])
     file.load()
-    upright = (header.width, header.height)
-    if file.size != (upright[::-1] if header.orientation > 4 else upright):
+    if file.size != header.stored_size:
         raise formats.corrupt(header.format, "its header and its pixels disagree about the size")
     return flatten(file), profile
 

@@ -166,7 +166,7 @@ def test_samples_without_a_white_level_are_refused(kind):
 @pytest.mark.parametrize("format", FAITHFUL)
 def test_a_profile_is_converted_to_srgb(format):
     header = probe(encode(picture(), format, icc_profile=LINEAR_RGB, **FAITHFUL[format]))
-    assert not header.plain_jpeg
+    assert (header.plain_jpeg, header.profile) == ((True, LINEAR_RGB) if format == "JPEG" else (False, None))
     assert distance(read_image(header).pixels(), srgb_levels(np.asarray(picture()) / 255)) < 1.5
 
 
