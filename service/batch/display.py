@@ -49,6 +49,9 @@ class Display(Watcher):
 def summarize(summary: Summary) -> str:
     others = f", {_count(summary.passed_over, 'other file')} passed over" * bool(summary.passed_over)
     others += f", {_count(summary.dropped, 'row')} of deleted files dropped" * bool(summary.dropped)
+    others += f", old rows kept for {_count(summary.unreadable, 'unreadable file')}" * bool(
+        summary.unreadable
+    )
     return (
         f"{summary.output}: {_count(summary.images, 'image')}, {_count(summary.errors, 'error')}{others}. "
         f"This run scored {summary.scored:,} in {tqdm.format_interval(summary.seconds)}, "

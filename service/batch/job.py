@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from cnnreg.errors import CnnregError, InputError, UnavailableError, UsageError
+from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.batch import units
 from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Part, Settings, Totals
@@ -40,6 +40,7 @@ class Summary(msgspec.Struct):
     errors: int
     passed_over: int  # files that are not images
     dropped: int  # rows whose files an update no longer found
+    unreadable: int  # files that an update could not read, and whose old rows it kept
     scored: int  # by this run
     seconds: float
 
@@ -206,13 +207,27 @@ class _Run:
         else:
             tables = ahead(parts.read, ordered, threads=self.output.store.readers // 4)
             ranks = min(self.job.settings.top, len(self.assignment.versions[0].manifest.labels))
-            merged = revision.merge(tables, schema) if revision else tables
+            if revision:
+                totals.unreadable, totals.dropped = revision.add(tables), revision.count_dropped()
+                self._check_loss(revision, ordered)
+            merged = revision.tables(schema) if revision else tables
             moves = self.output.join(self.job, counted(merged), schema, ranks)
-            totals.dropped = revision.count_dropped() if revision else 0
         if not totals.images:
             others = f"; {totals.passed_over:,} other files were passed over" * bool(totals.passed_over)
             raise InputError(f"there are no images in {self.source.name}{others}")
         return msgspec.structs.replace(self.job, moves=moves, totals=totals)
+
+    def _check_loss(self, revision: Revision, parts: list[Part]) -> None:
+        """Stop if many good rows would go. Failed images then get another try on resuming."""
+        if self.request.allow_loss:
+            return
+        try:
+            revision.check_loss()
+        except ConflictError:
+            for part in parts:
+                if part.errors:
+                    self.assignment.parts.remove(part)
+            raise
 
     def _stopped(self, error: CnnregError) -> CnnregError:
         """A job that has scored nothing leaves nothing to resume."""

@@ -43,6 +43,7 @@ class Totals(msgspec.Struct):
     errors: int = 0
     passed_over: int = 0
     dropped: int = 0
+    unreadable: int = 0
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):

@@ -33,6 +33,7 @@ class Request:
     overwrite: bool = False
     update: bool = False
     retry_errors: bool = False
+    allow_loss: bool = False
     max_error_rate: float = 1.0
     device: str = "auto"
     ray: str | None = None

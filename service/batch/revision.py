@@ -3,6 +3,7 @@
 The old rows wait in a temporary SQLite database, so memory doesn't grow with their number.
 """
 
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -10,17 +11,23 @@ from itertools import chain
 import msgspec
 import pyarrow as pa
 
-from cnnreg.errors import InputError
+from cnnreg.errors import ConflictError, InputError
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import File
 from cnnreg.service.batch.storage import S3, store_for
 from cnnreg.service.batch.streams import ahead, batched
 from cnnreg.service.batch.units import Wanted
 
+# Without --allow-loss, a revision may lose this share of the good rows, within these bounds.
+LOSS_SHARE, LOSS_AT_LEAST, LOSS_AT_MOST = 0.1, 5, 1000
+
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (file, member, stamp, failed, unreadable, content, PRIMARY KEY (file, member));
     CREATE TABLE sequence (file);  -- the files of the new output, in order
+    CREATE TABLE replaced AS SELECT * FROM rows;  -- the old rows of the files that are scored again whole
+    CREATE INDEX replaced_by_file ON replaced (file);
+    CREATE TABLE paths (file PRIMARY KEY, path);  -- of those files
 """
 
 
@@ -33,6 +40,7 @@ class Revision:
             rows = self._store(table)
             if not update:  # then the output keeps its files, whatever the source now holds
                 self._append(row[0] for row in rows if row[1] == 0)
+        (self._good_rows,) = self._database.execute("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
 
     def close(self) -> None:
         self._database.close()
@@ -48,9 +56,47 @@ class Revision:
                 if wanted := self._judge(file, stamp, progress):
                     yield wanted
 
-    def merge(self, new: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
+    def add(self, new: Iterable[pa.Table]) -> int:
+        """Take in the new rows. Returns how many files keep their old rows, as they can't be read."""
         for table in new:
             self._store(table)
+        query = """
+            SELECT file, path, stamp FROM paths JOIN rows USING (file)
+            WHERE file IN (SELECT file FROM replaced WHERE NOT failed) GROUP BY file HAVING min(failed)
+        """
+        unreadable = [
+            (file,)
+            for file, path, stamp in self._database.execute(query)
+            if stamp is None or not _can_read(os.fsdecode(path))
+        ]
+        self._database.executemany("DELETE FROM rows WHERE file = ?", unreadable)
+        self._database.executemany("INSERT INTO rows SELECT * FROM replaced WHERE file = ?", unreadable)
+        return len(unreadable)
+
+    def check_loss(self) -> None:
+        """Raise if the new output would lack many of the old one's good rows. Call `add` first."""
+        query = """
+            SELECT file, count(*), 'is no longer in the source' FROM rows
+            WHERE NOT failed AND file NOT IN (SELECT file FROM sequence) GROUP BY file
+            UNION ALL
+            SELECT file, count(*) - (SELECT count(*) FROM rows WHERE file = replaced.file AND NOT failed),
+                coalesce(
+                    (SELECT 'now fails' FROM rows WHERE file = replaced.file AND failed), 'has fewer images'
+                )
+            FROM replaced WHERE NOT failed GROUP BY file
+        """
+        lost, example = 0, ""
+        for file, rows, reason in self._database.execute(query):
+            if rows > 0:
+                lost, example = lost + rows, example or f"{file!r} {reason}"
+        if lost > min(max(LOSS_SHARE * self._good_rows, LOSS_AT_LEAST), LOSS_AT_MOST):
+            raise ConflictError(
+                f"this would lose {lost:,} of the output's {self._good_rows:,} good rows (such as: "
+                f"{example}), so it is unchanged; mend the source, or pass --allow-loss"
+            )
+
+    def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        """The rows of the new output. Call `add` first."""
         merged = self._database.execute(
             "SELECT content FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
         )
@@ -65,11 +111,17 @@ class Revision:
         query = "SELECT count(*), stamp, max(unreadable), max(failed) FROM rows WHERE file = ?"
         rows, old_stamp, unreadable, failed = self._database.execute(query, [file.name]).fetchone()
         if not rows or stamp != old_stamp or (self._retry_errors and unreadable):
-            self._database.execute("DELETE FROM rows WHERE file = ?", [file.name])
+            if rows:
+                self._set_aside(file)
             return Wanted(file)
         again = self._failures(file) if self._retry_errors and failed else frozenset()
         progress.kept += rows - len(again)
         return Wanted(file, again) if again else None
+
+    def _set_aside(self, file: File) -> None:
+        self._database.execute("INSERT INTO replaced SELECT * FROM rows WHERE file = ?", [file.name])
+        self._database.execute("INSERT INTO paths VALUES (?, ?)", [file.name, os.fsencode(file.path)])
+        self._database.execute("DELETE FROM rows WHERE file = ?", [file.name])
 
     def _failing(self, files: list[File], progress: Progress) -> Iterator[File]:
         query = "SELECT count(*), max(failed) FROM rows WHERE file = ?"
@@ -96,11 +148,21 @@ class Revision:
             )
             for row in table.to_pylist()
         ]
-        self._database.executemany("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)", rows)
+        # A shard that vanishes while its failures are retried reports that in its first member's place.
+        query = """
+            INSERT OR REPLACE INTO rows SELECT ?1, ?2, ?3, ?4, ?5, ?6
+            WHERE NOT EXISTS (SELECT 1 FROM rows WHERE file = ?1 AND member = ?2 AND NOT failed)
+        """
+        self._database.executemany(query, rows)
         return rows
 
     def _append(self, names: Iterable[str]) -> None:
         self._database.executemany("INSERT INTO sequence VALUES (?)", zip(names))
+
+
+def _can_read(path: str) -> bool:
+    """Tells a read error from bad content where the row can't, as it has the stamp of the listing."""
+    return store_for(path).read_image(path)[1] is not None
 
 
 def _stamps(files: list[File]) -> Iterator[str | None]:

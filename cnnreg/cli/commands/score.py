@@ -30,6 +30,7 @@ from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, printable, remark
 @option("--overwrite", is_flag=True, help="Replace a finished output.")
 @option("--update", is_flag=True, help="Score new and changed files, and drop the rows of deleted ones.")
 @option("--retry-errors", is_flag=True, help="Score the images that failed again.")
+@option("--allow-loss", is_flag=True, help="Let an update drop many good rows, or turn them into errors.")
 @option(
     "--max-error-rate",
     type=click.FloatRange(0, 1),
@@ -60,5 +61,5 @@ def score(location: str | None, as_json: bool, **arguments: Any) -> None:
         print_json(summary)
     else:
         remark(printable(summarize(summary)))
-    if summary.errors:
+    if summary.errors or summary.unreadable:
         sys.exit(SOME_RECORDS_FAILED)
