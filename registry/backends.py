@@ -94,10 +94,14 @@ class PostgreSQL:
         return str(self._shown)
 
     def identity(self, connection: Connection) -> str:
-        """Differs in a restored dump, and survives a failover to a standby."""
+        """Survives a clean restart, and differs in a restored dump or a clone of a running server.
+
+        A clone has the same identifiers, but starts by recovery, which resets the server's statistics.
+        So does a crash or a failover: nothing in the database tells those from a clone.
+        """
         query = (
-            "SELECT system_identifier || '/' || oid FROM pg_control_system(), pg_database "
-            "WHERE datname = current_database()"
+            "SELECT concat_ws('/', system_identifier, oid, floor(extract(epoch FROM stats_reset) * 1000)) "
+            "FROM pg_control_system(), pg_database, pg_stat_archiver WHERE datname = current_database()"
         )
         return str(connection.exec_driver_sql(query).scalar_one())
 

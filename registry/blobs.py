@@ -29,6 +29,9 @@ class Store(Protocol):
     def put(self, source: Path) -> Blob:
         """Store a file whole or not at all. This replaces, and so repairs, an earlier copy."""
 
+    def touch(self, name: str) -> None:
+        """Store an empty file."""
+
     def holds(self, blob: Blob) -> bool: ...
 
     def measure(self, blob: Blob) -> Blob | None:
@@ -103,6 +106,11 @@ class FolderStore:
         publish(partial, self.path(blob))
         return blob
 
+    def touch(self, name: str) -> None:
+        with partial_file(self.folder) as partial:
+            partial.touch()
+            publish(partial, self.folder / name)
+
     def holds(self, blob: Blob) -> bool:
         return self.path(blob).is_file()
 
@@ -117,7 +125,8 @@ class FolderStore:
 
     def entries(self) -> list[Entry]:
         found = []
-        for path in self.folder.glob("*"):
+        # Not glob(), which takes a folder that it may not read for an empty one.
+        for path in self.folder.iterdir() if self.folder.exists() else ():
             with suppress(FileNotFoundError):  # a partial file that has just been published
                 facts = path.stat()
                 found.append(Entry(path.name, facts.st_size, datetime.fromtimestamp(facts.st_mtime, UTC)))

@@ -10,7 +10,7 @@ import platformdirs
 from sqlalchemy import Connection, insert, select, update
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError, listing
-from cnnreg.registry import index
+from cnnreg.registry import index, markers
 from cnnreg.registry.backends import SQLite, backend_at
 from cnnreg.registry.blobs import FolderStore, Store
 from cnnreg.registry.database import Database
@@ -122,7 +122,12 @@ class Registry:
                 # gc may have taken it as unused, but can't while we hold the write lock.
                 if not store.holds(blob):
                     blobs[filename] = store.put(files[filename])
-            return index.add(connection, name, msgspec.structs.replace(manifest, files=blobs))
+            version = index.add(connection, name, msgspec.structs.replace(manifest, files=blobs))
+        marker_store = self.marker_store()
+        with self.database.writing() as connection:
+            for marker in markers.of_versions(connection, index.is_version(name, version.number)):
+                marker_store.touch(marker)
+        return version
 
     def attach(self, version: Version, kind: str, result: Mapping[str, Any]) -> None:
         key = {"name": version.name, "number": version.number}
@@ -141,12 +146,20 @@ class Registry:
     def store(self) -> Store:
         """Where the files of registered versions are."""
         if self._store is None:
-            with self.database.reading() as connection:
-                row = connection.execute(select(settings)).first()
-            if row is None:
-                raise NotFoundError(f"there is no registry at {self}")
-            self._store = self._open_store(row.id, row.blobs)
+            self._store = self._open_store(*self._place())
         return self._store
+
+    def marker_store(self) -> Store:
+        """Where the markers are: beside the files, in a folder of their own."""
+        registry_id, blobs = self._place()
+        return self._open_store(registry_id + markers.FOLDER_SUFFIX, blobs)
+
+    def _place(self) -> tuple[str, str | None]:
+        with self.database.reading() as connection:
+            row = connection.execute(select(settings)).first()
+        if row is None:
+            raise NotFoundError(f"there is no registry at {self}")
+        return row.id, row.blobs
 
     def _writable_store(self) -> Store:
         with self.database.writing(create=True) as connection:

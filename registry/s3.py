@@ -63,6 +63,10 @@ class S3Store:
         self._trim_cache()
         return blob
 
+    def touch(self, name: str) -> None:
+        with self._s3() as s3:
+            s3.pipe_file(f"{self}/{name}", b"")
+
     def holds(self, blob: Blob) -> bool:
         with self._s3() as s3:
             return bool(s3.exists(f"{self}/{blob.sha256}"))

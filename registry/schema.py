@@ -50,7 +50,7 @@ settings = Table(
     metadata,
     Column("id", Text, primary_key=True),  # names the subfolder of blobs that is this registry's alone
     Column("blobs", Text),  # null in a folder registry, which can then be moved
-    Column("home", Text),  # the identity of the database that took the first version; a copy's differs
+    Column("home", Text),  # the identity of the database that may collect garbage; a copy's differs
 )
 
 # A name outlives its versions, so that no number is given out twice.

@@ -7,9 +7,9 @@ from typing import Literal
 import msgspec
 import sqlalchemy as sql
 
-from cnnreg.errors import ConflictError, NotFoundError, UsageError
-from cnnreg.registry import aliases, index
-from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, Entry
+from cnnreg.errors import ConflictError, NotFoundError, UsageError, listing
+from cnnreg.registry import aliases, index, markers
+from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, Entry, Store
 from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.records import Version
@@ -18,6 +18,7 @@ from cnnreg.registry.schema import classes, models, now, settings, versions
 
 GRACE = timedelta(days=7)
 PARTIAL_GRACE = timedelta(days=1)  # however short the grace, a file may still be being written
+_MARKERS_PER_LOCK = 200  # so that other writers get their turn
 
 
 class Collected(msgspec.Struct, frozen=True):
@@ -73,24 +74,28 @@ def collect_garbage(
 ) -> Collected:
     """Remove for good the versions deleted, and the unused files written, more than `grace` ago.
 
-    A copy of a database shares the original's files but doesn't know which are used, so it is refused;
-    `adopt` declares that this copy has replaced the original.
+    Refuses if another database may use the same files: a copy of this one, or its original.
+    `adopt` declares that no other does any more.
     """
     if _never_used(registry):
         return Collected([], 0, 0)
-    store = registry.store()
+    store, marker_store = registry.store(), registry.marker_store()
     cutoff = now() - grace
     expired = versions.c.deleted <= cutoff
     # Versions go first, in a transaction of their own: a crash then leaves spare files, never missing ones.
     with registry.database.writing() as connection:
-        _check_home(registry, connection, adopt)
+        marked = markers.stored(marker_store)
+        _check_sole_user(registry, connection, store, marked, adopt)
         rows = connection.execute(sql.select(*versions.c["name", "number"]).where(expired))
         removed = [f"{name}:{number}" for name, number in sorted(map(tuple, rows))]
         connection.execute(sql.delete(versions).where(expired))
         connection.execute(sql.delete(classes).where(classes.c.sha256.not_in(sql.select(versions.c.classes))))
         used = _used(connection)
+        known = markers.known(connection)
         if dry_run:
             connection.rollback()
+        else:
+            marker_store.remove(marked - known)
 
     def is_garbage(entry: Entry) -> bool:
         if PARTIAL_NAME.fullmatch(entry.name):
@@ -104,7 +109,16 @@ def collect_garbage(
             used = _used(connection)
             garbage = list(filter(is_garbage, garbage))
             store.remove(entry.name for entry in garbage)
+        _write_markers(registry, marker_store, sorted(known - marked))
     return Collected(removed, len(garbage), sum(entry.size for entry in garbage))
+
+
+def _write_markers(registry: Registry, marker_store: Store, missing: list[str]) -> None:
+    """Add the markers that a crash or an earlier release left out."""
+    for start in range(0, len(missing), _MARKERS_PER_LOCK):
+        with registry.database.writing() as connection:
+            for marker in markers.known(connection).intersection(missing[start : start + _MARKERS_PER_LOCK]):
+                marker_store.touch(marker)
 
 
 def _never_used(registry: Registry) -> bool:
@@ -115,16 +129,41 @@ def _never_used(registry: Registry) -> bool:
         return connection.scalar(sql.select(models.c.name).limit(1)) is None
 
 
-def _check_home(registry: Registry, connection: sql.Connection, adopt: bool) -> None:
+def _check_sole_user(
+    registry: Registry, connection: sql.Connection, store: Store, marked: set[str], adopt: bool
+) -> None:
+    """Raise if another database may use the files, unless `adopt`. Records this one as their owner."""
     here = registry.database.backend.identity(connection)
-    if connection.scalar(sql.select(settings.c.home)) == here:
-        return
-    if not adopt:
+    home = connection.scalar(sql.select(settings.c.home))
+    foreign = sorted(marked - markers.known(connection))
+    from_0_1 = home == here.rpartition("/")[0]  # that release's identity, which a clone shares
+    if unknown := markers.as_references(foreign):
+        doubt = f"is a copy of another database, or has one, and lacks its versions {listing(unknown, 5)}"
+    elif home != here and not from_0_1:
+        doubt = "is a copy of another database, or has been through a crash or a failover"
+    elif foreign:
+        doubt = "has been replaced by a copy"
+    elif from_0_1 and _has_later_files(connection, store):
+        doubt = "doesn't know the newest files, which a failed export or another database has left"
+    else:
+        doubt = ""
+    if doubt and not adopt:
         raise ConflictError(
-            f"{registry} is a copy of another database, which may still use the files in {registry.store()}; "
-            "if the original is gone, run `cnnreg gc --adopt`"
+            f"{registry} {doubt}, so nothing was removed; if no other database uses the files in "
+            f"{store} any more, run `cnnreg gc --adopt`"
         )
-    connection.execute(sql.update(settings).values(home=here))
+    if home != here:
+        connection.execute(sql.update(settings).values(home=here))
+
+
+def _has_later_files(connection: sql.Connection, store: Store) -> bool:
+    """Whether an unused file is newer than every version: the only sign of versions without markers."""
+    used, newest = _used(connection), connection.scalar(sql.select(sql.func.max(versions.c.created)))
+    unused = (
+        entry for entry in store.entries() if BLOB_NAME.fullmatch(entry.name) and entry.name not in used
+    )
+    # S3 cuts a file's time to the second.
+    return any(newest is None or entry.written >= newest.replace(microsecond=0) for entry in unused)
 
 
 def _used(connection: sql.Connection) -> set[str]:

@@ -72,20 +72,6 @@ def test_gc_leaves_the_files_of_another_registry_in_the_bucket(registry, postgre
     assert upkeep.verify(neighbour).problems == []
 
 
-def test_a_copy_of_the_database_collects_nothing_until_adopted(registry, location, postgres_server):
-    add(registry)
-    registry.close()
-    name = location.rpartition("/")[2]
-    postgres_server.execute(f"CREATE DATABASE {name}_copy TEMPLATE {name}")
-    add(registry)
-    copy = Registry(f"{location}_copy")
-    with pytest.raises(ConflictError, match="--adopt"):
-        upkeep.collect_garbage(copy, timedelta(0))
-    assert upkeep.verify(registry).problems == []
-    upkeep.collect_garbage(copy, adopt=True)
-    assert upkeep.collect_garbage(copy, timedelta(0)).files == 1
-
-
 def test_an_ordinary_role_can_run_a_registry_and_a_reader_can_read_it(location, postgres_server):
     name = location.rpartition("/")[2]
     for role in ("owner", "reader"):

@@ -48,7 +48,7 @@ def restore(reference: str, location: str | None, as_json: bool) -> None:
     help="Spare what was deleted or written in these last days.",
 )
 @option("--dry-run", is_flag=True, help="Only say what would go.")
-@option("--adopt", is_flag=True, help="Declare that this copy of a database has replaced the original.")
+@option("--adopt", is_flag=True, help="Declare that no other copy of this database uses its files any more.")
 @registry_option
 @json_option
 def gc(spare_days: int, dry_run: bool, adopt: bool, location: str | None, as_json: bool) -> None:
