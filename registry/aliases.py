@@ -86,22 +86,32 @@ def move(
 
 
 def rollback(registry: Registry, alias: str, *, expect: int | None = None) -> Move:
-    """End the canary if there is one; else step back, one version further each time."""
+    """Undo a removal, or end the canary if there is one; else step back, one version further each time."""
     reference = parse_alias(alias)
     with registry.database.writing() as connection:
-        old = _read_existing(connection, reference, expect)
+        old = _read(connection, reference, expect)
+        if old is None:
+            return _bring_back(connection, reference)
         if ended := _end_canary(connection, reference, old):
             return ended
-        new = _step_back(connection, reference.name, old)
+        new = _step_back(connection, reference.name, old.earlier, old.number)
         if new is None:
             raise ConflictError(f"{reference} has no version to roll back to; it stays at {old.number}")
         return _write(connection, reference, new, "rollback", old.number, new.number)
 
 
-def remove(registry: Registry, alias: str, *, expect: int | None = None) -> Move:
+def remove(registry: Registry, alias: str, *, expect: int | None = None, force: bool = False) -> Move:
+    """Remove an alias. It takes `force` if the bare name would then lead elsewhere."""
     reference = parse_alias(alias)
     with registry.database.writing() as connection:
-        old = _read_existing(connection, reference, expect)
+        old, name = _read_existing(connection, reference, expect), reference.name
+        if reference.alias == DEFAULT_ALIAS and not force:
+            newest = index.newest(connection, versions.c.name == name, index.LIVE, index.TRAINED)
+            if newest and (old.canary or newest.number != old.number):
+                raise ConflictError(
+                    f"without {reference}, all images for {name} would go to the newest version, {newest}; "
+                    "add --force if you mean that"
+                )
         return _write(connection, reference, None, "remove", old.number, None)
 
 
@@ -140,7 +150,7 @@ def check_unused(connection: Connection, version: Version) -> None:
     for alias in connection.scalars(select(aliases.c.alias).filter_by(name=version.name)).all():
         reference = Reference(version.name, alias=alias)
         state = _read_existing(connection, reference, None)
-        previous = _step_back(connection, version.name, state)
+        previous = _step_back(connection, version.name, state.earlier, state.number)
         if version.number == state.canary:
             raise ConflictError(
                 f"{version} is the canary of {reference}: `cnnreg rollback {reference}` ends it"
@@ -159,11 +169,34 @@ def _eligible(connection: Connection, reference: Reference, number: int) -> Vers
     return version
 
 
-def _step_back(connection: Connection, name: str, state: _State) -> _State | None:
-    for position, number in reversed(list(enumerate(state.earlier))):
-        if number != state.number and index.newest(connection, index.is_version(name, number), index.LIVE):
-            return _State(number, state.earlier[:position])
+def _step_back(connection: Connection, name: str, earlier: list[int], current: int | None) -> _State | None:
+    for position, number in reversed(list(enumerate(earlier))):
+        if number != current and index.newest(connection, index.is_version(name, number), index.LIVE):
+            return _State(number, earlier[:position])
     return None
+
+
+def _bring_back(connection: Connection, reference: Reference) -> Move:
+    """Make a removed alias again, with the past that its history shows, but without any canary."""
+    query = select(*moves.c["action", "source", "target"]).filter_by(
+        name=reference.name, alias=reference.alias
+    )
+    stable: list[int] = []  # each version that it could roll back to, then its last
+    for action, source, target in connection.execute(query.order_by(moves.c.id)):
+        if action == "move":
+            stable = [*stable, target] if source else [target]
+        elif action == "rollback":
+            while stable and stable[-1] != target:
+                stable.pop()
+    if not stable:
+        raise index.not_found(connection, reference)
+    state = _step_back(connection, reference.name, stable, None)
+    if state is None:
+        raise ConflictError(
+            f"{reference} was removed, and its versions were deleted; `cnnreg list --deleted` shows what "
+            "can be restored"
+        )
+    return _write(connection, reference, state, "rollback", None, state.number)
 
 
 def _end_canary(connection: Connection, reference: Reference, old: _State) -> Move | None:

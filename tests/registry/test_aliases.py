@@ -28,8 +28,53 @@ def test_a_bare_name_follows_prod_and_no_other_alias(registry):
     aliases.move(registry, PROD, 1)
     assert [registry.resolve(text).number for text in ("model", PROD, "model@staging")] == [1, 1, 2]
     assert [summary.aliases for summary in registry.versions()] == [("prod",), ("staging",), (), ()]
-    aliases.remove(registry, PROD)
+    aliases.remove(registry, PROD, force=True)
     assert registry.resolve("model").number == 4
+
+
+def test_a_removal_needs_force_only_if_it_changes_what_the_bare_name_means(registry):
+    aliases.move(registry, "model@staging", 1)
+    aliases.remove(registry, "model@staging")
+    add(registry, origin=Origin(kind="untrained"))
+    for number, share in [(1, 100), (4, 100), (3, 10)]:
+        aliases.move(registry, PROD, number, share=share)
+        if number != 4:
+            with pytest.raises(ConflictError, match=r"newest version, model:4.*--force"):
+                aliases.remove(registry, PROD)
+    assert target(registry) == (4, 3, 10)
+    aliases.rollback(registry, PROD)
+    assert aliases.remove(registry, PROD).source == 4
+
+
+def test_rollback_brings_back_a_removed_alias_with_its_past(registry):
+    with pytest.raises(NotFoundError, match="no alias"):
+        aliases.rollback(registry, PROD)
+    aliases.move(registry, PROD, 4)
+    aliases.remove(registry, PROD)  # what came before a fresh start is forgotten
+    for number in (1, 2, 1, 4):
+        aliases.move(registry, PROD, number)
+    aliases.rollback(registry, PROD)
+    aliases.move(registry, PROD, 3)
+    aliases.move(registry, PROD, 4, share=10)
+    for _ in range(2):
+        aliases.remove(registry, PROD, force=True)
+        aliases.rollback(registry, PROD, expect=aliases.ABSENT)
+        assert target(registry, "model") == (3, None, 0)
+    assert [aliases.rollback(registry, PROD).target for _ in range(3)] == [1, 2, 1]
+    with pytest.raises(ConflictError, match="no version to roll back to"):
+        aliases.rollback(registry, PROD)
+
+
+def test_a_removed_alias_comes_back_to_its_last_version_that_is_not_deleted(registry):
+    for number in (1, 2):
+        aliases.move(registry, PROD, number)
+    aliases.remove(registry, PROD, force=True)
+    for number in (1, 2):
+        upkeep.delete(registry, f"model:{number}")
+    with pytest.raises(ConflictError, match="its versions were deleted"):
+        aliases.rollback(registry, PROD)
+    upkeep.restore(registry, "model:1")
+    assert aliases.rollback(registry, PROD).target == 1
 
 
 def test_each_rollback_goes_one_step_further_back(registry):
@@ -144,7 +189,7 @@ def test_history_says_who_moved_what(registry, monkeypatch):
     assert aliases.move(registry, PROD, 2, share=10) is None
     aliases.move(registry, PROD, 2)
     aliases.rollback(registry, PROD)
-    aliases.remove(registry, PROD)
+    aliases.remove(registry, PROD, force=True)
 
     moves = aliases.history(registry, PROD)
     assert [(move.action, move.source, move.target, move.share) for move in moves] == [

@@ -107,7 +107,8 @@ def test_a_release_from_canary_to_rollback(registry):
     assert "Nothing changed" in run("alias", "model@prod", 2).stderr
     run("rollback", "model@prod", "--expect", 1, raises=ConflictError)
     assert run("rollback", "model@prod").stdout == "model@prod → model:1\n"
-    assert run("alias", "model@prod", "--remove").stdout == "Removed model@prod.\n"
+    run("alias", "model@prod", "--remove", raises=ConflictError, match="--force")
+    assert run("alias", "model@prod", "--remove", "--force").stdout == "Removed model@prod.\n"
 
     moves = json_lines(run("history", "model", "--json").stdout)
     assert [(move["from"], move["to"]) for move in moves] == [(None, 1), (1, 2), (1, 2), (2, 1), (1, None)]
@@ -123,12 +124,23 @@ def test_a_release_from_canary_to_rollback(registry):
         ["model@prod", "1", "--expect", ""],
         ["model@prod", "1", "--remove"],
         ["model@prod", "--share", "10"],
+        ["model@prod", "1", "--tta", "ten-crop"],
+        ["model@prod", "1", "--force"],
     ],
 )
 def test_a_misworded_move_changes_nothing(registry, arguments):
     add(registry)
     run("alias", *arguments, raises=UsageError)
     assert aliases.history(registry, "model") == []
+
+
+def test_variables_meant_for_other_commands_neither_stop_a_move_nor_force_a_removal(registry, monkeypatch):
+    add(registry)
+    add(registry)
+    monkeypatch.setenv("CNNREG_TTA", "ten-crop")
+    monkeypatch.setenv("CNNREG_FORCE", "1")
+    run("alias", "model@prod", 1)
+    run("alias", "model@prod", "--remove", raises=ConflictError)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from cnnreg.cli.options import device_option, json_option, option, registry_option
 from cnnreg.cli.output import print_json, print_table, printable, remark
@@ -45,6 +46,13 @@ expect_option = option(
 @option("--tta", default="center", metavar="PROTOCOL", help="The gate's test-time protocol.")
 @device_option
 @option("--remove", is_flag=True, help="Remove the alias.")
+@option(
+    "--force",
+    is_flag=True,
+    envvar="CNNREG_ALIAS_FORCE",
+    show_envvar=True,
+    help="With --remove: even if NAME alone would then mean another version.",
+)
 @registry_option
 @json_option
 def alias(
@@ -56,6 +64,7 @@ def alias(
     tta: str,
     device: str,
     remove: bool,
+    force: bool,
     location: str | None,
     as_json: bool,
 ) -> None:
@@ -68,13 +77,18 @@ def alias(
     """
     from cnnreg.registry import Registry, aliases
 
+    typed = click.get_current_context().get_parameter_source
+    if not gate and typed("tta") is ParameterSource.COMMANDLINE:
+        raise UsageError("--tta is the protocol of a gate: add --gate DATA, or leave it out")
+    if not remove and typed("force") is ParameterSource.COMMANDLINE:
+        raise UsageError("--force goes only with --remove; leave it out")
     registry = Registry(location)
     expected = _expected(reference, expect)
     if version is None:
         if share is not None or gate or (expect and not remove):
             raise UsageError(f"say which VERSION {reference} should point at")
         if remove:
-            aliases.remove(registry, reference, expect=expected)
+            aliases.remove(registry, reference, expect=expected, force=force)
     else:
         if remove:
             raise UsageError("give a VERSION or --remove, not both")
@@ -94,7 +108,7 @@ def alias(
 @registry_option
 @json_option
 def rollback(reference: str, expect: str | None, location: str | None, as_json: bool) -> None:
-    """End an alias's canary, or else return it to its previous version."""
+    """Bring back a removed alias, end its canary, or else return it to its previous version."""
     from cnnreg.registry import Registry, aliases
 
     registry = Registry(location)
