@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import IO, NamedTuple
 
 from cnnreg.errors import InputError
-from cnnreg.images import EXTENSIONS, is_junk
+from cnnreg.images import EXTENSIONS, has_image_extension, is_junk
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
 
@@ -40,12 +40,17 @@ class Row(NamedTuple):
 
 def is_image_name(name: str) -> bool:
     """Whether a file's name promises an image. Clutter, such as macOS's `._cat.jpg`, doesn't."""
-    return bool(_IMAGE_NAME.search(name)) and not is_junk(posixpath.basename(name))
+    return has_image_extension(name) and not is_junk(posixpath.basename(name))
 
 
 def beside(folder: str, path: str) -> str:
     """Where a listed path leads: a relative one starts from `folder`, which holds the list."""
-    return path if "://" in path else posixpath.join(folder, path.removeprefix("./"))
+    if "://" in path:
+        return path
+    path = path.removeprefix("./")
+    if path.startswith("/") or not folder:
+        return path
+    return folder + path if folder.endswith("/") else f"{folder}/{path}"  # posixpath.join is slower
 
 
 class Table:

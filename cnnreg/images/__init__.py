@@ -3,7 +3,7 @@
 from cnnreg.images.encoding import encode_losslessly
 from cnnreg.images.header import Header
 from cnnreg.images.limits import MAX_ASPECT_RATIO, MAX_BYTES, MAX_PIXELS
-from cnnreg.images.names import EXTENSIONS, is_junk
+from cnnreg.images.names import EXTENSIONS, has_image_extension, is_junk
 from cnnreg.images.picture import Picture, read_image
 from cnnreg.images.probing import probe
 
@@ -15,6 +15,7 @@ __all__ = [
     "Header",
     "Picture",
     "encode_losslessly",
+    "has_image_extension",
     "is_junk",
     "probe",
     "read_image",

@@ -1,6 +1,7 @@
 """File names, for code that lists folders and archives. A file's format comes from its content."""
 
 import os
+import re
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".avifs"}
@@ -12,6 +13,11 @@ _JUNK = frozenset(
     | {"thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
     | {"@eadir", ".thumbnails", ".directory", ".ipynb_checkpoints", ".git"}
 )
+_JUNK_PART = re.compile(rf"/(?:\._|\.trash-|(?:{'|'.join(map(re.escape, sorted(_JUNK)))})(?:/|\Z))")
+
+
+def has_image_extension(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in EXTENSIONS
 
 
 def is_junk(path: str | os.PathLike[str]) -> bool:
@@ -19,5 +25,4 @@ def is_junk(path: str | os.PathLike[str]) -> bool:
 
     Give the path from the folder or archive being listed.
     """
-    parts = os.fspath(path).lower().split("/")
-    return any(part in _JUNK or part.startswith(("._", ".trash-")) for part in parts)
+    return _JUNK_PART.search("/" + os.fspath(path).lower()) is not None

@@ -6,17 +6,28 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import filelock
+from fsspec.utils import glob_translate
 
 from cnnreg.errors import InputError
 from cnnreg.images import is_junk
 from cnnreg.images.limits import check_length
-from cnnreg.service.batch.storage import Stat, Store, changed_while_read, describe, in_use, persistent
+from cnnreg.service.batch.storage import (
+    LargeFile,
+    Stat,
+    Store,
+    changed_while_read,
+    describe,
+    glob_depth,
+    in_use,
+    persistent,
+)
 
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _FAULTS_OF_ONE_FILE = _ABSENT | {errno.EACCES, errno.EPERM, errno.ENXIO}
@@ -39,25 +50,52 @@ class Disk(Store):
         return Path(path).is_dir()
 
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        def descend(prefix: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, Stat | None]]:
-            here = Path(folder, prefix).resolve()
-            if here in ancestors or len(ancestors) == depth:  # a link can lead in a circle
-                return
-            if (is_junk(prefix) or here.name == "lost+found") and not os.access(here, os.R_OK):
-                return
-            for name in self._names(str(here)):
-                if name.endswith("/"):
-                    yield from descend(prefix + name, (*ancestors, here))
-                else:
-                    yield prefix + name, self.stat(f"{folder}/{prefix}{name}")
+        return self._walk(folder, depth, ())
 
-        return descend("", ()) if self.is_folder(folder) else iter(())
+    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        levels = takewhile(lambda part: part != "**", pattern.split("/"))
+        return self._walk(folder, glob_depth(pattern), [re.compile(glob_translate(part)) for part in levels])
+
+    def _walk(
+        self, folder: str, depth: int | None, patterns: Sequence[re.Pattern[str]]
+    ) -> Iterator[tuple[str, Stat | None]]:
+        """Walk, keeping at each of the first levels only the names that match its pattern."""
+        circular: set[str] = set()  # folders from which links lead in a circle
+
+        def descend(prefix: str, here: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Stat | None]]:
+            names = self._names(here, required=not prefix)
+            if names is None:
+                if not (is_junk(prefix) or here.endswith("/lost+found")):
+                    yield prefix, None
+                return
+            if len(ancestors) < len(patterns):
+                names = (name for name in names if patterns[len(ancestors)].match(name.rstrip("/")))
+            route = (*ancestors, here)
+            for name in names:
+                if name[-1] != "/":
+                    yield prefix + name, self.stat(f"{folder}/{prefix}{name}")
+                elif len(route) != depth:
+                    child = Path(here, name)
+                    target = os.path.realpath(child) if (linked := child.is_symlink()) else str(child)
+                    # Among folders that all link to each other, routes multiply even if none repeats a step.
+                    if target in route or (linked and target in circular):
+                        circular.update(route)
+                    else:
+                        yield from descend(prefix + name, target, route)
+
+        return descend("", os.path.realpath(folder), ()) if self.is_folder(folder) else iter(())
 
     @persistent
-    def _names(self, folder: str) -> Iterator[str]:
-        with os.scandir(folder) as entries:
-            # They wait as one string, in a fifth of the memory of a list.
-            names = "\0".join(sorted(entry.name + "/" * _leads_to_folder(entry) for entry in entries))
+    def _names(self, folder: str, required: bool) -> Iterator[str] | None:
+        """A folder's names in order, with a slash after each subfolder's. None if listing it is forbidden."""
+        try:
+            with os.scandir(folder) as entries:
+                # They wait as one string, in a fifth of the memory of a list.
+                names = "\0".join(sorted(entry.name + "/" * _leads_to_folder(entry) for entry in entries))
+        except PermissionError:
+            if required:
+                raise
+            return None
         return (found[0] for found in re.finditer("[^\0]+", names))
 
     @persistent
@@ -66,13 +104,14 @@ class Disk(Store):
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
         except OSError as error:
             if error.errno in _FAULTS_OF_ONE_FILE:
-                return InputError(f"the file can't be read: {describe(error)}"), None
+                what = "the folder can't be listed" if path.endswith("/") else "the file can't be read"
+                return InputError(f"{what}: {describe(error)}"), None
             raise
         try:
             status = os.fstat(file)
             if not stat.S_ISREG(status.st_mode):
                 return InputError("this is not a file"), None
-            size, stamp = _stat(status)
+            size, stamp = status.st_size, _stat(status).stamp
             try:
                 check_length(size)
             except InputError as error:
@@ -91,6 +130,9 @@ class Disk(Store):
                 raise changed_while_read(path)
             file.seek(start)
             return file.read(size)
+
+    def _open(self, path: str, stat: Stat) -> LargeFile:
+        return _LocalFile(self, path, stat)
 
     @persistent
     def read(self, path: str) -> bytes | None:
@@ -135,6 +177,31 @@ class Disk(Store):
             raise in_use(path) from None
         with held:
             yield lambda: None  # the kernel keeps it for as long as the process lives
+
+
+class _LocalFile(LargeFile):
+    """Reads a range straight into the caller's bytes, and leaves reading ahead to the kernel."""
+
+    def __init__(self, disk: Disk, path: str, stat: Stat) -> None:
+        self._stat, self._descriptor = stat, -1
+        super().__init__(disk, path, stat)
+        with suppress(OSError):  # every read then takes the slow way, which reports it
+            self._descriptor = os.open(path, os.O_RDONLY)
+
+    def read_at(self, start: int, size: int) -> bytes:
+        try:
+            content = os.pread(self._descriptor, size, start)
+            if len(content) == size and _stat(os.fstat(self._descriptor)) == self._stat:
+                return content
+        except OSError:
+            pass
+        return self._read_range(start, size)  # opens the file again, retries and names the fault
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+        super().close()
 
 
 def _stat(status: os.stat_result) -> Stat:

@@ -4,16 +4,17 @@ import tarfile
 import zipfile
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cnnreg.errors import CnnregError, InputError, UsageError, listing
-from cnnreg.images import is_junk
+from cnnreg.errors import CnnregError, InputError, UnavailableError, UsageError, listing
+from cnnreg.images import has_image_extension, is_junk
 from cnnreg.images.limits import check_length
-from cnnreg.service.batch.storage import describe, store_for
-from cnnreg.tables import SHARD_SUFFIXES, is_image_name
+from cnnreg.service.batch import tar
+from cnnreg.service.batch.storage import LargeFile, describe, store_for
+from cnnreg.tables import SHARD_SUFFIXES
 
 _IMAGE_COLUMNS = ("image.bytes", "image", "img.bytes", "img", "jpg", "bytes", "content", "data")
 _NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
@@ -43,29 +44,43 @@ class Shard:
                 raise _damage("the shard", error) from None
 
     def _wanted(self, name: str) -> bool:
-        wanted = is_image_name(name) and not is_junk(name)
+        wanted = has_image_extension(name) and not is_junk(name)
         self.passed_over += not wanted
         return wanted
 
-    def _tar(self, file: IO[bytes]) -> Iterator[Member]:
+    def _tar(self, file: LargeFile) -> Iterator[Member]:
+        offset, read_at = 0, file.read_at
+        while member := tar.read_member(read_at, offset):
+            kind, name, start, size = member
+            if kind == tar.END:
+                return
+            if kind != tar.FOLDER and self._wanted(name):
+                yield name, partial(_read, size, read_at, start) if kind == tar.FILE else _refuse_link
+            offset = start + tar.padded(size)
+        yield from self._unusual_tar(file, offset)
+
+    def _unusual_tar(self, file: LargeFile, offset: int) -> Iterator[Member]:
+        """The members from `offset` on, by tarfile, which knows compression and every kind of header."""
+        file.seek(offset)
+        mode: Any = "r:" if offset else "r:*"
         archive: Any
-        with tarfile.open(fileobj=file, tarinfo=_StrictHeader, encoding="utf-8") as archive:
+        with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictHeader, encoding="utf-8") as archive:
             while member := archive.next():
                 archive.members.clear()  # tarfile would keep every header
                 if member.isdir() or not self._wanted(member.name):
                     continue
                 if member.isfile():
-                    yield member.name, partial(_read, _from_tar, archive, member, member.size)
+                    yield member.name, partial(_read, member.size, _from_tar, archive, member)
                 else:
-                    yield member.name, partial(_refuse, "this is a link; pack the file itself (tar -h)")
+                    yield member.name, _refuse_link
 
-    def _zip(self, file: IO[bytes]) -> Iterator[Member]:
+    def _zip(self, file: LargeFile) -> Iterator[Member]:
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 if not member.is_dir() and self._wanted(member.filename):
-                    yield member.filename, partial(_read, _from_zip, archive, member, member.file_size)
+                    yield member.filename, partial(_read, member.file_size, _from_zip, archive, member)
 
-    def _parquet(self, file: IO[bytes]) -> Iterator[Member]:
+    def _parquet(self, file: LargeFile) -> Iterator[Member]:
         table = pq.ParquetFile(file, buffer_size=16 * 2**20, pre_buffer=False)
         schema = table.schema_arrow.empty_table().flatten().schema
         images = self._image_column(schema)
@@ -107,34 +122,38 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(error) from None
 
 
-def _from_tar(archive: Any, member: tarfile.TarInfo) -> bytes:
+def _from_tar(archive: Any, member: tarfile.TarInfo, size: int) -> bytes:
     archive.fileobj.seek(member.offset_data)  # extractfile costs more than the read
     file = archive.extractfile(member) if member.issparse() else archive.fileobj
-    content: bytes = file.read(member.size)
-    if len(content) < member.size:
-        raise EOFError("unexpected end of data")
+    content: bytes = file.read(size)
     return content
 
 
-def _from_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+def _from_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo, size: int) -> bytes:
     with archive.open(member) as file:
-        return file.read(member.file_size)
+        return file.read(size)
 
 
-def _read(extract: Callable[[Any, Any], bytes], archive: object, member: object, size: int) -> bytes:
+def _read(size: int, extract: Callable[..., bytes], *place: object) -> bytes:
+    """Read a member by `extract(*place, size)`, if it is within the limit."""
     check_length(size)
     try:
-        return extract(archive, member)
+        content = extract(*place, size)
+        if len(content) < size:
+            raise EOFError("unexpected end of data")
+        return content
     except Exception as error:
         raise _damage("the member", error) from None
 
 
-def _refuse(reason: str) -> bytes:
-    raise InputError(reason)
+def _refuse_link() -> bytes:
+    raise InputError("this is a link; pack the file itself (tar -h)")
 
 
 def _damage(what: str, error: Exception) -> Exception:
     """Faults of the storage arrive as `CnnregError`s, so whatever else a parser raises is the file's."""
+    if isinstance(error, UnavailableError) and isinstance(error.__cause__, PermissionError):
+        return InputError(f"{what} can't be read: {describe(error.__cause__)}")
     if isinstance(error, CnnregError | MemoryError):
         return error
     return InputError(f"{what} is damaged, cut short or encrypted: {describe(error)}")

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
+import msgspec
 from fsspec.utils import glob_translate
 
 from cnnreg.errors import NotFoundError, UsageError, listing
-from cnnreg.images import is_junk
+from cnnreg.images import has_image_extension, is_junk
 from cnnreg.service.batch.shards import is_shard
 from cnnreg.service.batch.storage import S3, Stat, locate, store_for
 from cnnreg.tables import Table, beside, is_image_name
@@ -16,8 +16,8 @@ from cnnreg.tables import Table, beside, is_image_name
 _WILDCARD = re.compile(r"[*?[]")
 
 
-class File(NamedTuple):
-    """An image or a shard."""
+class File(msgspec.Struct, frozen=True, gc=False):
+    """An image, a shard, or a subfolder that may not be listed, whose name and path end in a slash."""
 
     name: str  # as the output shows it
     path: str
@@ -59,11 +59,11 @@ class Source:
             matches = re.compile(glob_translate(pattern)).match
         except ValueError:
             raise UsageError(f"in {self.name}, ** must stand alone between slashes") from None
-        for name, stat in self._store.walk(folder, None if "**" in pattern else pattern.count("/") + 1):
-            path = f"{folder}/{name}"
-            if self._ignore(path) or not matches(name):
+        for name, stat in self._store.search(folder, pattern):
+            path, unlisted = f"{folder}/{name}", name[-1] == "/"
+            if self._ignore(path) or not (pattern == "**" or unlisted or matches(name)):
                 continue
-            if (is_image_name(name) or is_shard(name)) and not is_junk(name):
+            if unlisted or ((has_image_extension(name) or is_shard(name)) and not is_junk(name)):
                 yield File(self._prefix + as_text(name), path, stat)
             else:
                 self.passed_over += 1

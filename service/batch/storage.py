@@ -9,25 +9,31 @@ import functools
 import io
 import os
 import posixpath
+import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import IO, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar, final
+
+import msgspec
 
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
+from cnnreg.service.batch.streams import in_thread
 
 S3 = "s3://"
-RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
+RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # seconds, on average
+_FIRST_CONTACT_RETRIES = 6  # a store that has never answered is more likely mistyped than down
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOTDIR, errno.EISDIR}
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Owner = TypeVar("Owner")
+Owner = TypeVar("Owner", bound="Store")
 
 
-class Stat(NamedTuple):
+@final
+class Stat(msgspec.Struct, frozen=True, gc=False, array_like=True):  # units' keys hash this array
     size: int
     stamp: str  # changes when the content does: size and time, or the ETag
 
@@ -35,6 +41,7 @@ class Stat(NamedTuple):
 class Store(ABC):
     readers: int  # how many threads read small files at once,
     files_per_read: int  # and how many each takes at a time
+    has_answered = False
 
     @abstractmethod
     def stat(self, path: str) -> Stat | None:
@@ -45,7 +52,14 @@ class Store(ABC):
 
     @abstractmethod
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        """Each file's path from `folder`, sorted as S3 sorts keys. A broken link has no `Stat`."""
+        """Each file's path from `folder`, sorted as S3 sorts keys.
+
+        A broken link has no `Stat`. Nor has a subfolder that may not be listed, whose name ends in a slash.
+        """
+
+    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        """The part of `walk` that a glob may match. A store leaves out as much as it cheaply can."""
+        return self.walk(folder, glob_depth(pattern))
 
     @abstractmethod
     def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
@@ -78,12 +92,33 @@ class Store(ABC):
     def lock(self, path: str) -> AbstractContextManager[Callable[[], None]]:
         """Exclude other jobs until this one ends or dies. Gives a check that the lock still holds."""
 
-    def open(self, path: str) -> IO[bytes]:
+    def open(self, path: str) -> "LargeFile":
         """A large file, read ahead in blocks."""
         stat = self.stat(path)
         if stat is None:
             raise InputError("there is no such file")
-        return io.BufferedReader(_Blocks(functools.partial(self.read_range, path, stat), stat.size), 2**16)
+        return self._open(path, stat)
+
+    def _open(self, path: str, stat: Stat) -> "LargeFile":
+        return LargeFile(self, path, stat)
+
+
+class LargeFile(io.BufferedReader):
+    """A file in a store. Reading it raises a `ConflictError` once it has changed."""
+
+    def __init__(self, store: Store, path: str, stat: Stat) -> None:
+        self._read_range = functools.partial(store.read_range, path, stat)
+        super().__init__(_Blocks(self._read_range, stat.size), 2**16)
+
+    def read_at(self, start: int, size: int) -> bytes:
+        """Read a range. The file's position is undefined afterwards."""
+        self.seek(start)
+        return self.read(size)
+
+
+def glob_depth(pattern: str) -> int | None:
+    """How many levels of folders a glob spans, if there is a limit."""
+    return None if "**" in pattern else pattern.count("/") + 1
 
 
 def store_for(path: str) -> Store:
@@ -106,20 +141,24 @@ def locate(typed: str) -> str:
 def persistent(
     operation: Callable[Concatenate[Owner, str, Arguments], Result],
 ) -> Callable[Concatenate[Owner, str, Arguments], Result]:
-    """Retry a store's operation on a path for about 15 seconds, unless the fault can't pass."""
+    """Retry a store's operation on a path for about two minutes, unless the fault can't pass."""
 
     def retried(owner: Owner, path: str, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        pauses = iter(RETRY_PAUSES)
+        retries = 0
         while True:
             try:
-                return operation(owner, path, *args, **kwargs)
+                result = operation(owner, path, *args, **kwargs)
             except CnnregError:
                 raise
             except Exception as error:
-                pause = next(pauses, None)
-                if pause is None or _is_lasting(error):
+                pauses = RETRY_PAUSES if owner.has_answered else RETRY_PAUSES[:_FIRST_CONTACT_RETRIES]
+                if retries >= len(pauses) or _is_lasting(error):
                     raise UnavailableError(f"can't use {path}: {describe(error)}") from error
-                time.sleep(pause)
+                time.sleep(pauses[retries] * random.uniform(0.5, 1.5))  # or all readers would return at once
+                retries += 1
+            else:
+                owner.has_answered = True
+                return result
 
     return retried
 
@@ -164,7 +203,6 @@ class _Blocks(io.RawIOBase):
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._position = fetch, size, 0
-        self._pool = ThreadPoolExecutor(self.AHEAD)
         self._blocks: dict[int, Future[bytes]] = {}
 
     def readable(self) -> bool:
@@ -186,7 +224,7 @@ class _Blocks(io.RawIOBase):
         offset = self._position % self.SIZE
         first = self._position - offset
         self._blocks = {
-            start: self._blocks.get(start) or self._pool.submit(self._fetch, start, self.SIZE)
+            start: self._blocks.get(start) or in_thread(lambda at: self._fetch(at, self.SIZE), start)
             for start in range(first, self._size, self.SIZE)[: self.AHEAD]
         }
         piece = memoryview(self._blocks[first].result())[offset : offset + len(buffer)]
@@ -195,6 +233,5 @@ class _Blocks(io.RawIOBase):
         return len(piece)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
         self._blocks = {}
         super().close()

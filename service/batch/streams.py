@@ -4,7 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from itertools import islice
 from typing import TypeVar
@@ -18,16 +18,29 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     return iter(lambda: list(islice(remaining, size)), [])
 
 
+def in_thread(work: Callable[[Item], Result], item: Item) -> Future[Result]:
+    """Start one call. Unlike a pool's thread, one that is still retrying doesn't hold up Ctrl-C."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="read-ahead", daemon=True).start()
+    return future
+
+
 def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """Like `map`, with up to `threads` calls under way."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) == threads:
-                yield pending.popleft().result()
-        while pending:
+    pending: deque[Future[Result]] = deque()
+    for item in items:
+        pending.append(in_thread(work, item))
+        if len(pending) == threads:
             yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def in_background(items: Generator[Item], most: int) -> Generator[Item]:
