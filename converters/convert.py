@@ -1,7 +1,6 @@
 """From a torch network to a registered version, and back."""
 
 import copy
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from cnnreg.converters.convolutional import convolutional, with_offset_pooling
 from cnnreg.converters.graphs import convolutional_graph, fixed_graph
 from cnnreg.converters.networks import Network
 from cnnreg.converters.networks.preprocessing import Whiten
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.converters.weights import network_from, read_weights, save_weights
 from cnnreg.errors import ConflictError
 from cnnreg.registry import Registry, Version
@@ -38,8 +38,7 @@ def register_network(
     step, crop = network.preprocess, manifest.preprocessing.crop
     manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, mean=step.mean, std=step.std))
 
-    with tempfile.TemporaryDirectory(prefix="cnnreg-export-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         _write_fixed(folder / CLASSIFIER, network, crop)
         if isinstance(step, Whiten):
             manifest = replace(manifest, scales=())

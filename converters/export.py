@@ -1,7 +1,6 @@
 """Registers a network of the catalogue. torch is imported only if there is something to convert."""
 
 import hashlib
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from cnnreg.converters.catalogue import Entry, lookup
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets, usual_labels
 from cnnreg.converters.published import LICENCE, PublishedFile
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.errors import IntegrityError, NotFoundError, UnavailableError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
@@ -150,7 +150,7 @@ def _with_same_weights(
     ]
     if not alike:
         return None
-    with tempfile.TemporaryDirectory() as scratch:
-        save_weights(network, manifest.network, Path(scratch, WEIGHTS))
-        blob = measure_file(Path(scratch, WEIGHTS))
+    with scratch_folder() as scratch:
+        save_weights(network, manifest.network, scratch / WEIGHTS)
+        blob = measure_file(scratch / WEIGHTS)
     return next((version for version in alike if version.manifest.files[WEIGHTS] == blob), None)

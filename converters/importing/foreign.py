@@ -1,7 +1,6 @@
 """Registering an ONNX classifier made elsewhere."""
 
 import hashlib
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from cnnreg.converters.importing.signature import FREE, image_input, tensors
 from cnnreg.converters.importing.trial import Trial, try_out
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets
 from cnnreg.converters.runtime import Graph, GraphError
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.errors import InputError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER, ORIGINAL, Manifest, Origin
@@ -68,8 +68,8 @@ def import_graph(
         fingerprint=hashlib.sha256(recipe).hexdigest(),
         details={"import": msgspec.json.decode(msgspec.json.encode(details))},
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        files = {file: Path(scratch, file) for file in (CLASSIFIER, ORIGINAL)}
+    with scratch_folder() as scratch:
+        files = {file: scratch / file for file in (CLASSIFIER, ORIGINAL)}
         files[CLASSIFIER].write_bytes(wrapped)
         files[ORIGINAL].write_bytes(original_bytes)
         return registry.register(name, manifest, files)

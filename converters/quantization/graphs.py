@@ -4,7 +4,6 @@ ONNX Runtime fuses those with the layers between them into integer kernels when 
 """
 
 import math
-import tempfile
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +21,7 @@ from cnnreg.converters.quantization.calibration import calibrate
 from cnnreg.converters.quantization.rounding import round_weights
 from cnnreg.converters.quantization.statistics import Moments
 from cnnreg.converters.runtime import Graph
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.errors import ConflictError
 
 Constants = Mapping[str, onnx.TensorProto]
@@ -65,10 +65,10 @@ def quantize_graph(path: Path, batches: Iterable[NDArray[np.uint8]]) -> bytes:
 
 def _simplified(path: Path) -> onnx.ModelProto:
     """With constants and batch normalisation folded, and each node named."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(Path(scratch, "simplified.onnx"))
+        options.optimized_model_filepath = str(scratch / "simplified.onnx")
         Graph(path, options)
         model = onnx.shape_inference.infer_shapes(onnx.load(options.optimized_model_filepath))
     model.opset_import.sort(key=lambda opset: opset.domain)

@@ -1,10 +1,8 @@
 """A whole run: read the data, train, export and register."""
 
 import hashlib
-import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +12,7 @@ import torch
 
 from cnnreg.converters.convert import load_network, register_network
 from cnnreg.converters.networks import Network, build
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.converters.training import weights
 from cnnreg.converters.training.checkpoints import Checkpoints, Identity, open_checkpoints
 from cnnreg.converters.training.examples import Examples, survey
@@ -179,8 +178,8 @@ class _Run:
             fingerprint=self.fingerprint,
             details={"training": self._record(trainer)},
         )
-        with tempfile.TemporaryDirectory(prefix="cnnreg-train-") as scratch:
-            save_seen(self.seen, seen := Path(scratch, SEEN))
+        with scratch_folder() as scratch:
+            save_seen(self.seen, seen := scratch / SEEN)
             return register_network(self.registry, plan.name, network, manifest, {SEEN: seen})
 
     def _record(self, trainer: Trainer) -> Any:
