@@ -63,7 +63,7 @@ def move(
     reference = parse_alias(alias)
     if not 0 <= share <= 100:
         raise UsageError(f"a share is a percentage from 0 to 100, not {share:g}")
-    with registry.database.writing() as connection:
+    with registry.database.writing(urgent=True) as connection:
         _eligible(connection, reference, number)
         old = _read(connection, reference, expect)
         if share == 100:
@@ -88,7 +88,7 @@ def move(
 def rollback(registry: Registry, alias: str, *, expect: int | None = None) -> Move:
     """Undo a removal, or end the canary if there is one; else step back, one version further each time."""
     reference = parse_alias(alias)
-    with registry.database.writing() as connection:
+    with registry.database.writing(urgent=True) as connection:
         old = _read(connection, reference, expect)
         if old is None:
             return _bring_back(connection, reference)
@@ -103,7 +103,7 @@ def rollback(registry: Registry, alias: str, *, expect: int | None = None) -> Mo
 def remove(registry: Registry, alias: str, *, expect: int | None = None, force: bool = False) -> Move:
     """Remove an alias. It takes `force` if the bare name would then lead elsewhere."""
     reference = parse_alias(alias)
-    with registry.database.writing() as connection:
+    with registry.database.writing(urgent=True) as connection:
         old, name = _read_existing(connection, reference, expect), reference.name
         if reference.alias == DEFAULT_ALIAS and not force:
             newest = index.newest(connection, versions.c.name == name, index.LIVE, index.TRAINED)

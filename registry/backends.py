@@ -1,8 +1,10 @@
 """From what users give as `--registry` to a database: all that differs between SQLite and PostgreSQL."""
 
+import random
 import re
 import sqlite3
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
@@ -12,6 +14,7 @@ from cnnreg.errors import UnavailableError, UsageError
 INDEX_FILE = "cnnreg.db"
 LOCK_SECONDS = 60
 CONNECT_SECONDS = 5
+RESERVE_BYTES = 2 * 2**20  # the journal of a change to 500 pages
 
 
 class SQLite:
@@ -23,6 +26,7 @@ class SQLite:
     def __init__(self, file: Path) -> None:
         self.file = file.expanduser().absolute()
         self.folder = self.file.parent
+        self._reserve = self.file.with_name(f"{self.file.name}-reserve")
         self.url = URL.create("sqlite", database=str(self.file))
         if self.folder.is_file():
             raise UsageError(f"the registry {self} is a file: give a folder or a database URL")
@@ -49,6 +53,17 @@ class SQLite:
             sqlite3.connect(self.file).close()
         except (OSError, sqlite3.Error) as error:
             raise self._cannot_create(error) from None
+
+    def release_reserve(self) -> None:
+        """Free the space that was set aside: every write needs some for its journal."""
+        with suppress(OSError):
+            self._reserve.unlink()
+
+    def keep_reserve(self) -> None:
+        """Set space aside for when the disk is full, or as much as there is."""
+        with suppress(OSError), self._reserve.open("ab", buffering=0) as file:
+            # Random, as a file system may compress zeros away.
+            file.write(random.randbytes(max(0, RESERVE_BYTES - file.tell())))
 
     def check_creatable(self) -> None:
         """Leaves nothing behind."""
@@ -83,8 +98,14 @@ class PostgreSQL:
             "tcp_user_timeout": str(2000 * CONNECT_SECONDS),
         }
         self.url = url.set(drivername="postgresql+psycopg", query={**timeouts, **url.query})
+        unprepared = {"prepare_threshold": None}  # behind PgBouncer, each transaction may get another session
         try:
-            self.engine = create_engine(self.url, pool_pre_ping=True, pool_timeout=LOCK_SECONDS)
+            self.engine = create_engine(
+                self.url,
+                pool_pre_ping=True,
+                pool_timeout=LOCK_SECONDS,
+                connect_args=unprepared,
+            )
         except ImportError:
             raise UsageError("a PostgreSQL registry needs a driver: pip install 'cnnreg[postgres]'") from None
         except exc.ArgumentError:
@@ -110,6 +131,11 @@ class PostgreSQL:
 
     def create(self) -> None:
         """The database itself is its administrator's to create."""
+
+    def release_reserve(self) -> None:
+        """The server's disk is its administrator's too."""
+
+    def keep_reserve(self) -> None: ...
 
 
 Backend = SQLite | PostgreSQL

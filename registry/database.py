@@ -45,16 +45,25 @@ class Database:
             yield empty
 
     @contextmanager
-    def writing(self, *, create: bool = False) -> Iterator[Connection]:
-        """Only adding a version may `create` the registry: for any other write, its place is mistyped."""
+    def writing(self, *, create: bool = False, urgent: bool = False) -> Iterator[Connection]:
+        """Only adding a version may `create` the registry: for any other write, its place is mistyped.
+
+        An `urgent` write may use the reserve of disk space, so that it works on a full disk.
+        """
         if not self.may_exist():
             if not create:
                 raise NotFoundError(f"there is no registry at {self.backend}")
             self.backend.create()
-        with self._transaction(self.backend.begin_writing) as connection:
-            if self._format(connection) != FORMAT:
-                _migrate(connection)
-            yield connection
+        try:
+            with self._transaction(self.backend.begin_writing) as connection:
+                if urgent:
+                    self.backend.release_reserve()
+                if self._format(connection) != FORMAT:
+                    _migrate(connection)
+                yield connection
+        finally:
+            if self._seen:
+                self.backend.keep_reserve()
 
     @contextmanager
     def _transaction(self, preamble: tuple[str, ...]) -> Iterator[Connection]:

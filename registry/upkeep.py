@@ -43,7 +43,7 @@ class Verified(msgspec.Struct, frozen=True):
 def delete(registry: Registry, reference: str) -> Version:
     """Hide a version. Its files stay until `collect_garbage`."""
     name, number = _parse_numbered(reference)
-    with registry.database.writing() as connection:
+    with registry.database.writing(urgent=True) as connection:
         version = index.numbered(connection, name, number)
         aliases.check_unused(connection, version)
         connection.execute(sql.update(versions).where(index.is_version(name, number)).values(deleted=now()))
@@ -83,7 +83,7 @@ def collect_garbage(
     cutoff = now() - grace
     expired = versions.c.deleted <= cutoff
     # Versions go first, in a transaction of their own: a crash then leaves spare files, never missing ones.
-    with registry.database.writing() as connection:
+    with registry.database.writing(urgent=True) as connection:
         marked = markers.stored(marker_store)
         _check_sole_user(registry, connection, store, marked, adopt)
         rows = connection.execute(sql.select(*versions.c["name", "number"]).where(expired))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -14,7 +15,7 @@ from cnnreg.registry import Registry, aliases, upkeep
 from cnnreg.registry.manifest import CLASSIFIER
 from tests.registry.support import add
 from tests.servers import free_ports
-from tests.support import CNNREG
+from tests.support import CNNREG, ROOT
 
 
 @pytest.mark.parametrize("name", ["with space", "100%41?mode=ro#x", "модели [1]", "a:b", "me@work", "it's"])
@@ -137,6 +138,43 @@ def test_a_read_only_registry_can_be_read_and_says_why_it_cannot_be_written(tmp_
     refused = run("alias", "model@prod", "1")
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert "is read-only" in refused.stderr
+
+
+FILL_THEN_FREE = """
+import contextlib, os, sys
+from datetime import timedelta
+from cnnreg.registry import Registry, aliases, upkeep
+from tests.registry.support import add
+
+def fill():
+    with contextlib.suppress(OSError), open(f"{sys.argv[1]}/log", "ab", buffering=0) as log:
+        while True:
+            log.write(bytes(4096))
+    assert os.statvfs(sys.argv[1]).f_bavail == 0
+
+registry = Registry(f"{sys.argv[1]}/registry")
+for _ in range(3):
+    add(registry, content=os.urandom(2**20))
+for change, *arguments in [
+    (aliases.move, "model@prod", 1),
+    (aliases.move, "model@prod", 2),
+    (aliases.rollback, "model@prod"),
+    (upkeep.delete, "model:3"),
+    (upkeep.collect_garbage, timedelta(0)),
+]:
+    fill()
+    change(registry, *arguments)
+assert os.statvfs(sys.argv[1]).f_bavail * os.statvfs(sys.argv[1]).f_frsize >= 2**20
+assert upkeep.verify(registry) == upkeep.Verified(2, 2, [])
+"""
+
+
+def test_on_a_full_disk_aliases_move_and_space_can_be_freed(tmp_path):
+    mount = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"]).returncode:
+        pytest.skip("a process can't mount a disk of its own here")
+    subprocess.run([*on_small_disk, sys.executable, "-c", FILL_THEN_FREE, tmp_path], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import shutil
 import socket
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from cnnreg.errors import ConflictError, UnavailableError, UsageError
 from cnnreg.registry import Registry, upkeep
 from cnnreg.registry.manifest import CLASSIFIER
 from tests.registry.support import add, filesystem
-from tests.servers import free_ports
+from tests.servers import Server, free_ports
 from tests.support import cnnreg
 
 pytestmark = pytest.mark.integration
@@ -96,6 +97,46 @@ def test_a_database_outage_is_unavailable_and_passes(registry, postgres_server, 
         assert registry.file(version, CLASSIFIER).exists()
     assert registry.resolve("model") == version
     assert postgres_server.password not in f"{caught.value} {registry} {caplog.text}"
+
+
+class PgBouncer(Server):
+    """In transaction mode, with one session of the server for all its clients."""
+
+    def __init__(self, folder, server):
+        (self.port,) = free_ports(1)
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port} user=tester password={server.password}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        as_user = ["--user", "nobody"] if os.geteuid() == 0 else []  # it refuses to run as root
+        super().__init__(folder, ["pgbouncer", *as_user, "pgbouncer.ini"])
+
+    def probe(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+
+
+@pytest.mark.skipif(not shutil.which("pgbouncer"), reason="pgbouncer is not on PATH")
+def test_a_registry_works_behind_pgbouncer_in_transaction_mode(location, postgres_server, tmp_path):
+    pooler = PgBouncer(tmp_path, postgres_server)
+    pooler.start()
+    try:
+        pooled = location.replace(f":{postgres_server.port}/", f":{pooler.port}/")
+        for number, registry in enumerate([Registry(pooled), Registry(pooled)], 1):
+            add(registry)
+            assert {registry.resolve("model").number for _ in range(10)} == {number}
+        upkeep.delete(registry, "model:1")
+        assert upkeep.collect_garbage(registry, timedelta(0)).files == 1
+    finally:
+        pooler.stop()
+
+
+def test_nothing_is_prepared_in_the_servers_session(registry):
+    add(registry)
+    for _ in range(10):
+        registry.route("model")
+    with registry.database.reading() as connection:
+        assert connection.exec_driver_sql("SELECT count(*) FROM pg_prepared_statements").scalar() == 0
 
 
 def test_a_database_that_never_answers_times_out():
