@@ -14,12 +14,15 @@ from cnnreg.registry.manifest import Blob
 from cnnreg.registry.schema import now
 
 try:
+    import aiohttp
     from botocore.exceptions import BotoCoreError, ClientError
     from s3fs import S3FileSystem
+    from s3fs.core import S3_RETRYABLE_ERRORS
 except ImportError:
     raise UsageError("this registry keeps its files on S3: pip install 'cnnreg[s3]'") from None
 
 CACHE_KEEPS = timedelta(days=30)  # after a file's last use
+_FAULTS = (OSError, BotoCoreError, ClientError, aiohttp.ClientError, *S3_RETRYABLE_ERRORS)
 
 
 class S3Store:
@@ -41,8 +44,10 @@ class S3Store:
                 max_concurrency=4,
                 config_kwargs={"retries": {"total_max_attempts": 2}},
             )
-        except (OSError, BotoCoreError, ClientError) as error:
+        except _FAULTS as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
+            if error_code(error) == "NoSuchBucket":
+                cause = "there is no such bucket; check AWS_ENDPOINT_URL and which account your keys are for"
             raise UnavailableError(f"can't use the registry's files in {self}: {cause}") from None
 
     def check_writable(self) -> None:
@@ -87,8 +92,9 @@ class S3Store:
         return None
 
     def _download(self, blob: Blob, target: Path) -> bool:
-        with self._s3() as s3, suppress(FileNotFoundError):
-            s3.get_file(f"{self}/{blob.sha256}", str(target))
+        with self._s3() as s3, _unless_missing():
+            # In one stream: s3fs resumes that if it is cut, but not a download in parallel parts.
+            s3.get_file(f"{self}/{blob.sha256}", str(target), max_concurrency=1)
             return True
         return False
 
@@ -98,7 +104,7 @@ class S3Store:
         )
 
     def entries(self) -> list[Entry]:
-        with self._s3() as s3, suppress(FileNotFoundError):
+        with self._s3() as s3, _unless_missing():
             files = [found for found in s3.ls(self._url, detail=True) if found["type"] == "file"]
             return [
                 Entry(file["name"].rpartition("/")[2], file["size"], file["LastModified"]) for file in files
@@ -109,6 +115,22 @@ class S3Store:
         with self._s3() as s3:
             for name in names:  # one by one, as the bulk call hides refusals
                 s3.rm_file(f"{self}/{name}")
+
+
+def error_code(error: BaseException) -> str | None:
+    """S3's own name for a fault that s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__, "response", None)
+    return response["Error"].get("Code") if response else None
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Suppress the error for a missing object, but not for a missing bucket, which is of the same type."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        if error_code(error) == "NoSuchBucket":
+            raise
 
 
 def _discard(s3: S3FileSystem, partial: str) -> None:

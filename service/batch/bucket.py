@@ -15,6 +15,7 @@ from s3fs import S3FileSystem
 from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError
 from cnnreg.images import MAX_BYTES
 from cnnreg.images.limits import check_length
+from cnnreg.registry.s3 import error_code
 from cnnreg.service.batch.storage import S3, Stat, Store, changed_while_read, describe, in_use, persistent
 from cnnreg.service.batch.streams import batched
 
@@ -39,18 +40,19 @@ class Bucket(Store):
         return None
 
     def is_folder(self, path: str) -> bool:
-        return bool(self._list(path, MaxKeys=1).get("Contents"))
+        return any(self._objects(path, MaxKeys=1))
 
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
         options = {"Delimiter": "/"} if depth == 1 else {}
+        for found in self._objects(folder, **options):
+            if not found["Key"].endswith("/"):
+                yield found["Key"].removeprefix(_split(folder + "/")[1]), Stat(found["Size"], _stamp(found))
+
+    def _objects(self, folder: str, **options: Any) -> Iterator[Any]:
+        """The entries of every page of a listing. A page may be empty without being the last."""
         while True:
             page = self._list(folder, **options)
-            for found in page.get("Contents", ()):
-                if not found["Key"].endswith("/"):
-                    yield (
-                        found["Key"].removeprefix(_split(folder + "/")[1]),
-                        Stat(found["Size"], _stamp(found)),
-                    )
+            yield from page.get("Contents", ())
             if not page["IsTruncated"]:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
@@ -122,7 +124,13 @@ class Bucket(Store):
     def _remove_all(self, path: str, names: list[str]) -> None:
         bucket, prefix = _split(path + "/")
         doomed = [{"Key": prefix + name} for name in names]
-        self._s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})
+        answer = self._s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})
+        for refusal in answer.get("Errors", ()):  # they come in a successful answer
+            if refusal["Code"] == "AccessDenied":
+                raise AccessError(
+                    f"can't delete {S3}{bucket}/{refusal['Key']}; you need s3:DeleteObject there"
+                )
+            raise OSError(f"{refusal['Key']} was not deleted: {refusal['Code']}")
 
     @contextmanager
     def lock(self, path: str) -> Iterator[Callable[[], None]]:
@@ -172,7 +180,7 @@ class Bucket(Store):
         try:
             self._call("put_object", path, Body=holder + uuid.uuid4().hex.encode(), **condition)
         except OSError as error:
-            if _code(error) not in _RACE_LOST:
+            if error_code(error) not in _RACE_LOST:
                 raise
             if not (self.read(path) or b"").startswith(holder):  # else it lost to its own resent request
                 raise in_use(path) from None
@@ -197,14 +205,17 @@ class Bucket(Store):
         except ParamValidationError:
             raise InputError(f"{path} is not the address of an object") from None
         except (OSError, NoCredentialsError) as error:
-            if _code(error) == "NoSuchBucket":
+            if error_code(error) == "NoSuchBucket":
                 raise NotFoundError(f"there is no bucket {bucket}") from None
-            if _code(error) == "InvalidObjectState":
+            if error_code(error) == "InvalidObjectState":
                 raise InputError("the object is archived; restore it first") from None
             if isinstance(error, PermissionError | NoCredentialsError):
-                raise AccessError(
-                    f"can't use {path}: {describe(error)}; check your AWS credentials"
-                ) from None
+                advice = "check your AWS credentials"
+                if method in ("get_object", "head_object") and error_code(error) in ("AccessDenied", "403"):
+                    advice += (
+                        ", and that they have s3:ListBucket, without which a missing object is refused too"
+                    )
+                raise AccessError(f"can't use {path}: {describe(error)}; {advice}") from None
             raise
 
 
@@ -215,8 +226,3 @@ def _split(path: str) -> tuple[str, str]:
 
 def _stamp(found: Any) -> str:
     return str(found["ETag"]).strip('"')
-
-
-def _code(error: Exception) -> str | None:
-    response = getattr(error.__cause__, "response", None)
-    return response["Error"].get("Code") if response else None
