@@ -99,7 +99,9 @@ def _download(entry: Entry, mirror: str | None, cache: Path | None) -> tuple[Pat
     try:
         file, path, sha256 = fetch(entry.published, mirror, cache)
     except (UnavailableError, IntegrityError) as error:
-        raise type(error)(f"{error}. {_ways_on(entry)}") from error
+        raise type(error)(
+            f"{error}. Name a server that has the file with --mirror URL. {_ways_on(entry)}"
+        ) from error
     return path, _published(file, sha256)
 
 

@@ -1,10 +1,17 @@
 """Where torchvision's IMAGENET1K_V1 weights are published."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 HUB = "https://huggingface.co"
 TORCHVISION = "https://download.pytorch.org/models"
 LICENCE = "BSD-3-Clause (torchvision); trained on ImageNet, which has its own terms"
+
+
+class HubFile(NamedTuple):
+    model: str
+    commit: str
+    path: str
 
 
 @dataclass(frozen=True)
@@ -12,24 +19,28 @@ class PublishedFile:
     filename: str  # in a cache and on a mirror
     url: str
     sha256: str  # whole, or the start of it that torchvision puts in a file's name
+    on_hub: HubFile | None = None
 
     def matches(self, sha256: str) -> bool:
         return sha256.startswith(self.sha256)
 
 
 def _torchvision(stem: str, sha256: str) -> PublishedFile:
-    filename = f"{stem}-{sha256}.pth"
+    filename = f"{stem}-{sha256[:8]}.pth"
     return PublishedFile(filename, f"{TORCHVISION}/{filename}", sha256)
 
 
 def _hub(model: str, commit: str, sha256: str) -> PublishedFile:
-    url = f"{HUB}/timm/{model}.tv_in1k/resolve/{commit}/model.safetensors"
-    return PublishedFile(f"{model}-{sha256[:8]}.safetensors", url, sha256)
+    file = HubFile(f"timm/{model}.tv_in1k", commit, "model.safetensors")
+    url = f"{HUB}/{file.model}/resolve/{commit}/{file.path}"
+    return PublishedFile(f"{model}-{sha256[:8]}.safetensors", url, sha256, file)
 
 
-# A network's files all hold the same weights. The first is the one that is downloaded.
+# A network's files all hold the same weights. They are tried in this order.
 PUBLISHED: dict[str, tuple[PublishedFile, ...]] = {
-    "alexnet": (_torchvision("alexnet-owt", "7be5be79"),),
+    "alexnet": (
+        _torchvision("alexnet-owt", "7be5be791159472b1fbf3c69796f7cb30dca7ad8466c2df70058c37116cdee02"),
+    ),
     "vgg11": (_torchvision("vgg11", "8a719046"),),
     "vgg13": (_torchvision("vgg13", "19584684"),),
     "vgg16": (

@@ -64,7 +64,10 @@ def test_weights_that_cannot_be_had_name_the_address_and_the_ways_on(tmp_path, e
     with web_server(tmp_path) as server:
         done = cnnreg("export", "alexnet", "--mirror", server.url, "--registry", tmp_path / "r", expect=1)
     [line] = done.stderr.splitlines()
-    assert all(part in line for part in (f"{server.url}/alexnet-owt", "--weights", "train", "--untrained"))
+    assert all(
+        part in line
+        for part in (f"{server.url}/alexnet-owt", "--mirror", "--weights", "train", "--untrained")
+    )
     assert (done.stdout, (tmp_path / "r").exists()) == ("", False)
 
 
