@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +17,16 @@ ImageLike = (
 )
 Images = ImageLike | Iterable[ImageLike]
 
+# Built once: a union written inside `isinstance` costs more than the check.
+_PATHS = (str, os.PathLike)
+_BYTES = (bytes, bytearray, memoryview)
+_ITERABLE_IMAGES = (*_BYTES, str, io.IOBase)
+
 
 def load(images: Images) -> Iterator[tuple[str, bytes | CnnregError]]:
     """Each image's name (its path, else its position) with its encoded bytes, or why it has none."""
-    for position, image in enumerate(_several(images)):
-        source = _as_text(image) if isinstance(image, str | os.PathLike) else f"#{position}"
+    for position, image in enumerate(several(images)):
+        source = _as_text(image) if isinstance(image, _PATHS) else f"#{position}"
         try:
             yield source, encoded(image)
         except CnnregError as error:
@@ -30,10 +34,10 @@ def load(images: Images) -> Iterator[tuple[str, bytes | CnnregError]]:
 
 
 def encoded(image: ImageLike) -> bytes:
-    if isinstance(image, str | os.PathLike):
-        data = _read(Path(image))
-    elif isinstance(image, bytes | bytearray | memoryview):
+    if isinstance(image, _BYTES):
         data = bytes(image)
+    elif isinstance(image, _PATHS):
+        data = _read(image)
     elif isinstance(image, io.BufferedIOBase | io.RawIOBase):
         data = image.read(MAX_BYTES + 1) or b""
     elif isinstance(image, Image.Image | np.ndarray):
@@ -46,19 +50,18 @@ def encoded(image: ImageLike) -> bytes:
     return data
 
 
-def _several(images: Images) -> Iterable[ImageLike]:
+def several(images: Images) -> Iterable[ImageLike]:
+    """The images, one by one, whether one or many were given."""
     if isinstance(images, np.ndarray):
         return images if images.ndim == 4 else [images]
-    if isinstance(images, str | bytes | bytearray | memoryview | io.IOBase) or not isinstance(
-        images, Iterable
-    ):
+    if isinstance(images, _ITERABLE_IMAGES) or not isinstance(images, Iterable):
         return [images]
     return images
 
 
-def _read(path: Path) -> bytes:
+def _read(path: str | os.PathLike[str]) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:  # noqa: PTH123 (a Path costs as much as the read)
             # A pipe has no size. Asking for the limit outright would allocate it for every file.
             return file.read(min(os.fstat(file.fileno()).st_size or MAX_BYTES, MAX_BYTES) + 1)
     except OSError as error:

@@ -1,18 +1,18 @@
 """The client for asyncio."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
 import grpc
-import tenacity
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
 from cnnreg.client.requests import PIECES_IN_FLIGHT, Answer, Piece, score_map_request, to_classify, to_locate
-from cnnreg.inputs import ImageLike, Images
+from cnnreg.inputs import ImageLike, Images, several
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
 
@@ -25,14 +25,19 @@ class AsyncClient(Connection):
     async def classify(
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> list[Record]:
-        if isinstance(images, bytes):  # nothing to read or encode, so no need for a thread
-            return await self._answer(next(to_classify(model, images, tta, top, scales)))
-        return [record async for record in self.stream(model, images, tta=tta, top=top, scales=scales)]
+        images = several(images)
+        pieces = to_classify(model, images, tta, top, scales)
+        if isinstance(images, (list, tuple)) and len(images) == 1:
+            in_memory = isinstance(images[0], bytes)  # nothing to read or encode, so no need for a thread
+            (piece,) = pieces if in_memory else await asyncio.to_thread(list, pieces)
+            return await self._answer(piece)
+        return [record async for record in self._answers(pieces)]
 
     async def stream(
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> AsyncIterator[Record]:
-        async with aclosing(self._answers(to_classify(model, images, tta, top, scales))) as records:
+        pieces = to_classify(model, images, tta, top, scales, live=True)
+        async with aclosing(self._answers(pieces)) as records:
             async for record in records:
                 yield record
 
@@ -77,7 +82,8 @@ class AsyncClient(Connection):
             while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
                 if piece:
                     pending.append(asyncio.create_task(self._answer(piece)))
-                if not piece or len(pending) == PIECES_IN_FLIGHT:
+                all_due = not piece or piece.urgent
+                while pending and (all_due or len(pending) == PIECES_IN_FLIGHT or pending[0].done()):
                     for record in await pending.popleft():
                         yield record
         finally:
@@ -89,8 +95,12 @@ class AsyncClient(Connection):
         return piece.records(await self._call(piece.method, piece.request))
 
     async def _call(self, method: str, request: object) -> Any:
-        async def attempt() -> Any:
-            with self._our_errors():
-                return await self._start(method, request)
-
-        return await tenacity.AsyncRetrying(**self._retry_policy())(attempt)
+        started = time.monotonic()
+        while True:
+            try:
+                response = await self._start(method, request)
+            except grpc.RpcError as failure:
+                await asyncio.sleep(self._pause_before_retry(failure, started))
+            else:
+                self._answered = True
+                return response

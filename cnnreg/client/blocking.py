@@ -1,13 +1,12 @@
 """The client for ordinary code."""
 
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
 from typing import Any, Self
 
 import grpc
-import tenacity
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
@@ -26,13 +25,13 @@ class Client(Connection):
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> list[Record]:
         """A record for each path, bytes object, Pillow image or array. A bad image's holds its error."""
-        return list(self.stream(model, images, tta=tta, top=top, scales=scales))
+        return list(self._answers(to_classify(model, images, tta, top, scales)))
 
     def stream(
         self, model: str, images: Images, *, tta: str | None = None, top: int = 5, scales: Sequence[int] = ()
     ) -> Iterator[Record]:
         """The same, as the records arrive, reading only a little ahead: for any number of images."""
-        return self._answers(to_classify(model, images, tta, top, scales))
+        return self._answers(to_classify(model, images, tta, top, scales, live=True))
 
     def locate(
         self,
@@ -73,29 +72,34 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answers(self, remaining: Iterator[Piece[Answer]]) -> Iterator[Answer]:
-        first = list(islice(remaining, 2))
-        if len(first) == 1:
-            yield from self._answer(first[0])
-            return
+    def _answers(self, pieces: Iterator[Piece[Answer]]) -> Iterator[Answer]:
         pending: deque[Future[list[Answer]]] = deque()
-        threads = ThreadPoolExecutor(PIECES_IN_FLIGHT)
+        threads = None
         try:
-            for piece in chain(first, remaining):
+            for piece in pieces:
+                if piece.urgent and not pending:
+                    yield from self._answer(piece)
+                    continue
+                threads = threads or ThreadPoolExecutor(PIECES_IN_FLIGHT)
                 pending.append(threads.submit(self._answer, piece))
-                if len(pending) == PIECES_IN_FLIGHT:
+                while pending and (piece.urgent or len(pending) == PIECES_IN_FLIGHT or pending[0].done()):
                     yield from pending.popleft().result()
             while pending:
                 yield from pending.popleft().result()
         finally:
-            threads.shutdown(wait=False)
+            if threads:
+                threads.shutdown(wait=False)
 
     def _answer(self, piece: Piece[Answer]) -> list[Answer]:
         return piece.records(self._call(piece.method, piece.request))
 
     def _call(self, method: str, request: object) -> Any:
-        def attempt() -> Any:
-            with self._our_errors():
-                return self._start(method, request)
-
-        return tenacity.Retrying(**self._retry_policy())(attempt)
+        started = time.monotonic()
+        while True:
+            try:
+                response = self._start(method, request)
+            except grpc.RpcError as failure:
+                time.sleep(self._pause_before_retry(failure, started))
+            else:
+                self._answered = True
+                return response

@@ -2,21 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import random
+import time
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import grpc
-import tenacity
 
 from cnnreg.addresses import DEFAULT_ADDRESS, Address
-from cnnreg.errors import OverloadedError, UnavailableError, UsageError, error_from_status
+from cnnreg.errors import CnnregError, OverloadedError, UnavailableError, UsageError, error_from_status
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
 
 # A server that has never answered is more likely mistyped than restarting.
 FIRST_CONTACT_SECONDS = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds, at most
 
 File = str | os.PathLike[str]
 
@@ -44,8 +44,8 @@ class Connection:
         connections: int = 4,
     ) -> None:
         self._address, self._patience, self._answered = Address.parse(address), patience, False
-        metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
-        self._call_options = {"timeout": timeout, "metadata": metadata}
+        self._timeout = timeout
+        self._metadata = (("authorization", f"Bearer {token.strip()}"),) if token else None
         if (certificate is None) != (key is None):
             raise UsageError("a client certificate and its key go together")
         if tls is None:
@@ -69,31 +69,23 @@ class Connection:
         return self._grpc.insecure_channel(str(self._address), options)
 
     def _start(self, method: str, request: object) -> Any:
-        return getattr(next(self._stubs), method)(request, **self._call_options)
+        return getattr(next(self._stubs), method)(request, timeout=self._timeout, metadata=self._metadata)
 
-    def _retry_policy(self) -> dict[str, Any]:
-        """Every call only reads, so any of them is safe to repeat."""
+    def _pause_before_retry(self, failure: grpc.RpcError, started: float) -> float:
+        """How long to wait before repeating a call that began at `started`. Raises if there is no point.
 
-        def out_of_patience(state: tenacity.RetryCallState) -> bool:
-            limit = self._patience if self._answered else min(self._patience, FIRST_CONTACT_SECONDS)
-            return (state.seconds_since_start or 0) >= limit
+        Every call only reads, so any of them is safe to repeat.
+        """
+        error, elapsed = self._our_error(failure), time.monotonic() - started
+        limit = self._patience if self._answered else min(self._patience, FIRST_CONTACT_SECONDS)
+        if elapsed >= limit or not isinstance(error, UnavailableError | OverloadedError):
+            raise error from None
+        return random.uniform(0, min(_FIRST_PAUSE + 2 * elapsed, _LONGEST_PAUSE))  # doubles, on average
 
-        return {
-            "retry": tenacity.retry_if_exception_type((UnavailableError, OverloadedError)),
-            "wait": tenacity.wait_random_exponential(multiplier=0.05, max=1),
-            "stop": out_of_patience,
-            "reraise": True,
-        }
-
-    @contextmanager
-    def _our_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            code, details = error.code(), error.details() or ""
-            # A server that stops cancels the calls that it hasn't begun.
-            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-                raise UnavailableError(f"the server at {self._address} is unavailable: {details}") from None
-            self._answered = True
-            raise error_from_status(code.name, details) from None
+    def _our_error(self, failure: grpc.RpcError) -> CnnregError:
+        code, details = failure.code(), failure.details() or ""
+        # A server that stops cancels the calls that it hasn't begun.
+        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            return UnavailableError(f"the server at {self._address} is unavailable: {details}")
         self._answered = True
+        return error_from_status(code.name, details)
