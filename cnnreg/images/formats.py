@@ -5,13 +5,12 @@ import importlib
 import io
 import math
 import re
-import warnings
 from collections.abc import Callable
 
-from PIL import Image, ImageFile, PngImagePlugin
+from PIL import ImageFile
 
 from cnnreg.errors import InputError
-from cnnreg.images.limits import MAX_BYTES, MAX_HEADER_JUNK, MAX_PIXELS, TOO_MANY_PIXELS
+from cnnreg.images.limits import MAX_HEADER_JUNK
 
 JPEG_START = b"\xff\xd8\xff"
 ENDLESS_HEADER = "its header doesn't end"
@@ -29,9 +28,6 @@ _FORMATS = {
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
 _PNG_END = b"\0\0\0\0IEND"
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
-
-# Damaged metadata beside sound pixels is common, and nothing that a user can act on.
-warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
 
 
 class _RationedFile(io.BytesIO):
@@ -68,12 +64,6 @@ def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
 
 @functools.cache
 def _reader(format: str) -> Callable[[io.BytesIO], ImageFile.ImageFile]:
-    if format in ("WebP", "TIFF", "GIF"):
-        # These readers apply Pillow's global limit, which refuses at twice its value.
-        Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    if format == "PNG":
-        PngImagePlugin.MAX_TEXT_CHUNK = MAX_BYTES // 4  # editors' metadata often passes the default, 1 MiB
     module, _, name = _FORMATS[format][1].rpartition(".")
     reader: type[ImageFile.ImageFile] = getattr(importlib.import_module(module), name)
     return reader
@@ -93,8 +83,6 @@ def explain(format: str, data: bytes, error: Exception) -> InputError:
     """Word a decoder's failure. On damaged bytes, decoders raise nearly every kind of exception."""
     if isinstance(error, InputError):
         return error
-    if isinstance(error, Image.DecompressionBombError):
-        return InputError(f"the image is {TOO_MANY_PIXELS}")
     if _OUT_OF_DATA.search(str(error)) or _declared_length(format, data) > len(data):
         return truncated(format)
     return corrupt(format, str(error) or type(error).__name__)

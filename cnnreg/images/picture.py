@@ -5,10 +5,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from cnnreg.images import formats, jpeg
+from cnnreg.images import cicp, formats, jpeg
 from cnnreg.images.colour import Conversion, flatten, to_srgb
 from cnnreg.images.header import Header
 from cnnreg.images.orientation import TO_UPRIGHT
+from cnnreg.images.overrides import our_limits
 from cnnreg.images.probing import probe
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
@@ -56,18 +57,21 @@ def read_image(data: bytes | Header, largest_scale: int | None = None) -> Pictur
     header = data if isinstance(data, Header) else probe(data)
     reduction = header.reduction(largest_scale)
     try:
-        image, profile = _decode(header, reduction)
+        if header.format == "JPEG":
+            image = jpeg.decode(header, reduction)
+            conversion = to_srgb(header.profile, image.mode)
+        else:
+            with our_limits():
+                image, conversion = _decode(header)
     except MemoryError:
         raise
     except Exception as error:
         raise formats.explain(header.format, header.data, error) from None
-    conversion = to_srgb(profile, image.mode)
     return Picture(header.width, header.height, image, reduction, header.orientation, conversion)
 
 
-def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
-    if header.format == "JPEG":
-        return jpeg.decode(header, reduction), header.profile
+def _decode(header: Header) -> tuple[Image.Image, Conversion | None]:
+    """Decode by one of Pillow's readers. Gives the pixels and their conversion to sRGB."""
     file = formats.open_file(header.format, header.data)
     profile = file.info.get("icc_profile")
     if header.format == "PNG":
@@ -77,7 +81,15 @@ def _decode(header: Header, reduction: int) -> tuple[Image.Image, object]:
     file.load()
     if file.size != header.stored_size:
         raise formats.corrupt(header.format, "its header and its pixels disagree about the size")
-    return flatten(file), profile
+    image = flatten(file)
+    codes = None if profile else _stated_cicp(header, file)
+    return image, cicp.to_srgb(codes) if codes else to_srgb(profile, image.mode)
+
+
+def _stated_cicp(header: Header, file: Image.Image) -> cicp.Cicp | None:
+    if header.format == "HEIC" and (nclx := file.info.get("nclx_profile")):
+        return cicp.Cicp(nclx["color_primaries"], nclx["transfer_characteristics"])
+    return cicp.stated_in_avif(header.data) if header.format == "AVIF" else None
 
 
 def _scale_transparent_colour(png: Image.Image, bits: int) -> None:

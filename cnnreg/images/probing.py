@@ -5,6 +5,7 @@ from PIL import Image
 from cnnreg.images import formats, jpeg, limits
 from cnnreg.images.header import Header
 from cnnreg.images.orientation import stated_orientation
+from cnnreg.images.overrides import our_limits
 
 _PNG_TAIL = 2**17
 
@@ -15,12 +16,13 @@ def probe(data: bytes) -> Header:
     if data[:3] == formats.JPEG_START:
         return jpeg.read_header(data)
     format = formats.identify(data)
-    try:
-        file = formats.open_file(format, data)
-    except Exception as error:
-        raise formats.explain(format, data, error) from None
-    limits.check_size(*file.size)
-    orientation = _orientation(format, file, data)
+    with our_limits():
+        try:
+            file = formats.open_file(format, data)
+        except Exception as error:
+            raise formats.explain(format, data, error) from None
+        limits.check_size(*file.size)
+        orientation = _orientation(format, file, data)
     width, height = file.size[::-1] if orientation > 4 else file.size
     return Header(data, format, width, height, orientation)
 

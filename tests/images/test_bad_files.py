@@ -2,6 +2,7 @@
 
 import functools
 import io
+import pickle
 import struct
 import subprocess
 import sys
@@ -207,3 +208,27 @@ def test_an_image_at_the_limit_is_read_without_a_warning():
     )
     done = subprocess.run([sys.executable, "-c", script], input=data, capture_output=True)
     assert (done.stdout, done.stderr) == (b"255\n", b"")
+
+
+def test_the_host_programs_limits_and_warnings_stay_its_own():
+    script = """
+import io, pickle, sys, warnings
+import numpy, pytest
+from PIL import Image, PngImagePlugin
+
+warnings.simplefilter("error")
+Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, filters = 100, 10, list(warnings.filters)
+from cnnreg.images import read_image
+
+*large, wordy, damaged = files = pickle.load(sys.stdin.buffer)
+assert [read_image(data).width for data in files] == [128, 128, 128, 8, 8]
+assert (Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, warnings.filters) == (100, 10, filters)
+for data in large:
+    pytest.raises(Image.DecompressionBombError, Image.open, io.BytesIO(data))
+pytest.raises(ValueError, Image.open, io.BytesIO(wordy))
+pytest.raises(UserWarning, Image.open(io.BytesIO(damaged)).getexif)
+"""
+    files = [encode(picture(128, 96), "GIF", disposal=2), sample("webp"), sample("tiff")]
+    files += [encode(picture(8, 8), icc_profile=bytes(99)), encode(picture(8, 8), exif=exif(6)[:20])]
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(files), capture_output=True)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
