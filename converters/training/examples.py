@@ -11,9 +11,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from cnnreg.converters.training.crops import Pixels, centre_crop
+from cnnreg.converters.training.progress import progress_bar
 from cnnreg.datasets import Sample
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Preprocessing
@@ -82,7 +82,7 @@ def survey(
                     held[at] = crop
         return len(chunk)
 
-    with tqdm(desc="Reading", total=len(samples), unit=" images", leave=False, disable=quiet or None) as bar:
+    with progress_bar("Reading", len(samples), hidden=quiet) as bar:
         for count in _ahead(inspect, chunked(np.arange(len(samples)), _SURVEYED_AT_ONCE)):
             bar.update(count)
     examples = Examples(list(samples), np.array(classes, np.int64), digests, preprocessing, held)

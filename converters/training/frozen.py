@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from cnnreg.converters.networks import Network
 from cnnreg.converters.training.examples import Examples, chunked
 from cnnreg.converters.training.feeds import Feed, centre_views
 from cnnreg.converters.training.loop import Trainer
+from cnnreg.converters.training.progress import progress_bar
 from cnnreg.converters.training.recipes import Recipe
 from cnnreg.converters.training.world import World
 
@@ -45,8 +45,7 @@ def fit_output(
 def _features(trunk: nn.Module, examples: Examples, world: World) -> Tensor:
     batches = centre_views(examples, world.device).inputs(chunked(np.arange(len(examples)), _CHUNK), 0)
     features = []
-    hidden = None if world.leads else True
-    with tqdm(desc="Features", total=len(examples), unit=" images", leave=False, disable=hidden) as bar:
+    with progress_bar("Features", len(examples), hidden=not world.leads) as bar:
         for images in batches:
             features.append(trunk(images).cpu())
             bar.update(len(images))

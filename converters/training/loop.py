@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
-from tqdm import tqdm
 
 from cnnreg.converters.networks import Network
 from cnnreg.converters.training.checkpoints import Checkpoints
 from cnnreg.converters.training.examples import Positions, chunked
 from cnnreg.converters.training.feeds import Feed
+from cnnreg.converters.training.progress import progress_bar
 from cnnreg.converters.training.recipes import Recipe
 from cnnreg.converters.training.weights import constrain, weighted_layers
 from cnnreg.converters.training.world import World
@@ -110,8 +110,10 @@ class Trainer:
                 torch.distributed.broadcast(buffer, src=0)
         chunks = chunked(self._my_share(np.arange(len(feed))), self.recipe.chunk)
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
-        for chunk, inputs in zip(chunks, feed.inputs(chunks, 0), strict=True):
-            totals += _tally(self.model(inputs), feed.classes[chunk])
+        with progress_bar("Held out", sum(map(len, chunks)), hidden=not self.world.leads) as bar:
+            for chunk, inputs in zip(chunks, feed.inputs(chunks, 0), strict=True):
+                totals += _tally(self.model(inputs), feed.classes[chunk])
+                bar.update(len(chunk))
         return self._means(totals)
 
     def _train(self, feed: Feed, epoch: int) -> tuple[float, float]:
@@ -124,8 +126,7 @@ class Trainer:
         inputs = feed.inputs([chunk for chunks in plan for chunk in chunks], epoch)
         totals = torch.zeros(3, dtype=torch.float64, device=world.device)
         self.model.train()
-        title, hidden = f"Epoch {epoch}/{recipe.epochs}", None if world.leads else True
-        with tqdm(desc=title, total=len(feed), unit=" images", leave=False, delay=0.5, disable=hidden) as bar:
+        with progress_bar(f"Epoch {epoch}/{recipe.epochs}", len(feed), hidden=not world.leads) as bar:
             for step, (batch, chunks) in enumerate(zip(batches, plan, strict=True)):
                 totals += self._accumulate_gradient(feed, chunks, inputs, world.size / len(batch))
                 self._step((epoch - 1 + step / len(batches)) / recipe.epochs)

@@ -1,6 +1,7 @@
 """Whole runs, on small networks."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from cnnreg.converters.convert import load_network
+from cnnreg.converters.training import progress
 from cnnreg.converters.training.checkpoints import kept_epochs
 from cnnreg.converters.training.plan import Job
 from cnnreg.converters.training.recipes import Recipe
@@ -231,3 +233,21 @@ def test_lenet5_on_fashion_mnist(registry):
     reported = run(registry, FASHION_MNIST, overrides={}).manifest.details["training"]["accuracy"]
     assert reported >= 0.88
     assert evaluate(registry, "lenet5", FASHION_MNIST).results[0].top1 == pytest.approx(reported, abs=0.002)
+
+
+def test_a_pipe_gets_plain_lines_during_each_long_step(registry, stripes, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 1e-6)
+    run(registry, stripes(), overrides={**QUICK, "epochs": 1})
+    printed = capsys.readouterr().err
+    for line in ("Reading: 60 of 60", r"Epoch 1/1: \d+ of 45 images, .* left, loss", "Held out: 15 of 15"):
+        assert re.search(f"^{line}", printed, re.MULTILINE)
+    assert "\r" not in printed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP")
+@pytest.mark.parametrize(("settings", "spins"), [({}, 2000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_waiting_threads_spin_only_briefly(registry, tmp_path, settings, spins):
+    others = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment = others | settings | {"OMP_DISPLAY_ENV": "VERBOSE"}
+    done = cnnreg("train", "lenet5", tmp_path / "absent", env=environment, expect=1)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr

@@ -1,5 +1,6 @@
 """`cnnreg train`."""
 
+import os
 from pathlib import Path
 
 import click
@@ -99,6 +100,10 @@ def train(
     cnnreg train resnet18 photos/ --from resnet18 --freeze --name birds
     cnnreg train --boxes boxes.csv --from resnet50
     """
+    # Read as torch loads. OpenMP's usual 300,000 spins take the core from the thread that is waited for
+    # when the machine is busy; none at all would slow an idle one.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     if boxes:
         unused = {"DATA": data, "--batch-size": batch_size, "--rate": rate, "--set": settings}
         unused |= {"--keep-epochs": keep_epochs, "--resume": resume}
