@@ -20,7 +20,7 @@ from typing import IO, Any, Concatenate, ParamSpec, TypeVar, final
 import msgspec
 
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
-from cnnreg.service.batch.streams import in_thread
+from cnnreg.service.batch.streams import DaemonPool
 
 S3 = "s3://"
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # seconds, on average
@@ -202,7 +202,8 @@ class _Blocks(io.RawIOBase):
     SIZE, AHEAD = 2 * 2**20, 8
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._position = fetch, size, 0
+        self._size, self._position = size, 0
+        self._pool = DaemonPool[int, bytes](lambda start: fetch(start, _Blocks.SIZE), self.AHEAD)
         self._blocks: dict[int, Future[bytes]] = {}
 
     def readable(self) -> bool:
@@ -224,7 +225,7 @@ class _Blocks(io.RawIOBase):
         offset = self._position % self.SIZE
         first = self._position - offset
         self._blocks = {
-            start: self._blocks.get(start) or in_thread(lambda at: self._fetch(at, self.SIZE), start)
+            start: self._blocks.get(start) or self._pool.submit(start)
             for start in range(first, self._size, self.SIZE)[: self.AHEAD]
         }
         piece = memoryview(self._blocks[first].result())[offset : offset + len(buffer)]
@@ -233,5 +234,6 @@ class _Blocks(io.RawIOBase):
         return len(piece)
 
     def close(self) -> None:
+        self._pool.close()
         self._blocks = {}
         super().close()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from itertools import islice
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,29 +18,45 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     return iter(lambda: list(islice(remaining, size)), [])
 
 
-def in_thread(work: Callable[[Item], Result], item: Item) -> Future[Result]:
-    """Start one call. Unlike a pool's thread, one that is still retrying doesn't hold up Ctrl-C."""
-    future: Future[Result] = Future()
+class DaemonPool(Generic[Item, Result]):
+    """Threads that call `work`. Unlike `ThreadPoolExecutor`'s, one that is retrying doesn't delay Ctrl-C."""
 
-    def run() -> None:
-        try:
-            future.set_result(work(item))
-        except BaseException as error:
-            future.set_exception(error)
+    def __init__(self, work: Callable[[Item], Result], threads: int) -> None:
+        self._work, self._most, self._started = work, threads, 0
+        self._calls: queue.SimpleQueue[tuple[Item, Future[Result]] | None] = queue.SimpleQueue()
 
-    threading.Thread(target=run, name="read-ahead", daemon=True).start()
-    return future
+    def submit(self, item: Item) -> Future[Result]:
+        future: Future[Result] = Future()
+        self._calls.put((item, future))
+        if self._started < self._most:
+            self._started += 1
+            threading.Thread(target=self._serve, name="read-ahead", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """Let the threads end after the calls that were submitted, without waiting for them."""
+        for _ in range(self._started):
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        for item, future in iter(self._calls.get, None):
+            try:
+                future.set_result(self._work(item))
+            except BaseException as error:
+                future.set_exception(error)
+            del item, future  # or an idle thread would hold on to its last result
 
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """Like `map`, with up to `threads` calls under way."""
-    pending: deque[Future[Result]] = deque()
-    for item in items:
-        pending.append(in_thread(work, item))
-        if len(pending) == threads:
+    with closing(DaemonPool(work, threads)) as pool:
+        pending: deque[Future[Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(item))
+            if len(pending) == threads:
+                yield pending.popleft().result()
+        while pending:
             yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
 
 
 def in_background(items: Generator[Item], most: int) -> Generator[Item]:
