@@ -1,10 +1,11 @@
 """S3 and stores like it. Credentials and the endpoint come from the usual AWS settings."""
 
+import functools
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError
 from cnnreg.images import MAX_BYTES
 from cnnreg.images.limits import check_length
 from cnnreg.registry.s3 import error_code
+from cnnreg.service.batch.keys import KeySearch, etag
 from cnnreg.service.batch.storage import S3, Stat, Store, changed_while_read, describe, in_use, persistent
 from cnnreg.service.batch.streams import batched
 
@@ -36,30 +38,24 @@ class Bucket(Store):
         if "/" in path.removeprefix(S3):
             with suppress(FileNotFoundError):
                 found = self._call("head_object", path)
-                return Stat(found["ContentLength"], _stamp(found))
+                return Stat(found["ContentLength"], etag(found))
         return None
 
     def is_folder(self, path: str) -> bool:
-        return any(self._objects(path, MaxKeys=1))
+        options: dict[str, Any] = {"Prefix": _split(path + "/")[1], "MaxKeys": 1}
+        while not (page := self._list(path, **options)).get("Contents") and page["IsTruncated"]:
+            options["ContinuationToken"] = page["NextContinuationToken"]  # a page may be empty but not last
+        return bool(page.get("Contents"))
 
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        options = {"Delimiter": "/"} if depth == 1 else {}
-        for found in self._objects(folder, **options):
-            if not found["Key"].endswith("/"):
-                yield found["Key"].removeprefix(_split(folder + "/")[1]), Stat(found["Size"], _stamp(found))
+        return iter(self.search(folder, "*" if depth == 1 else "**")())
 
-    def _objects(self, folder: str, **options: Any) -> Iterator[Any]:
-        """The entries of every page of a listing. A page may be empty without being the last."""
-        while True:
-            page = self._list(folder, **options)
-            yield from page.get("Contents", ())
-            if not page["IsTruncated"]:
-                return
-            options["ContinuationToken"] = page["NextContinuationToken"]
+    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
+        return KeySearch(functools.partial(self._list, folder), _split(folder + "/")[1], pattern).__iter__
 
     @persistent
     def _list(self, path: str, /, **options: Any) -> Any:
-        return self._call("list_objects_v2", path + "/", key_as="Prefix", **options)
+        return self._call("list_objects_v2", path, **options)
 
     @persistent
     def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
@@ -72,13 +68,13 @@ class Bucket(Store):
         try:
             check_length(found["ContentLength"])
         except InputError as error:
-            return error, _stamp(found)
-        return found["Body"], _stamp(found)
+            return error, etag(found)
+        return found["Body"], etag(found)
 
     @persistent
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
         found = self._call("get_object", path, Range=f"bytes={start}-{min(start + size, stat.size) - 1}")
-        if _stamp(found) != stat.stamp:
+        if etag(found) != stat.stamp:
             raise changed_while_read(path)
         return bytes(found["Body"])
 
@@ -173,10 +169,10 @@ class Bucket(Store):
 
     @persistent
     def _claim(self, path: str, holder: bytes, abandoned: bytes | None) -> None:
-        lease, etag = self._get(path)
+        lease, version = self._get(path)
         if lease is not None and lease != abandoned and not lease.startswith(holder):
             raise in_use(path)
-        condition: dict[str, Any] = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         try:
             self._call("put_object", path, Body=holder + uuid.uuid4().hex.encode(), **condition)
         except OSError as error:
@@ -185,14 +181,14 @@ class Bucket(Store):
             if not (self.read(path) or b"").startswith(holder):  # else it lost to its own resent request
                 raise in_use(path) from None
 
-    def _call(
-        self, method: str, path: str, key_as: str = "Key", longest: float = float("inf"), **options: Any
-    ) -> Any:
+    def _call(self, method: str, path: str, longest: float = float("inf"), **options: Any) -> Any:
         """One request and its body. s3fs's own calls list whole prefixes, and ask twice for an object."""
         bucket, key = _split(path)
+        if "Prefix" not in options:
+            options["Key"] = key
 
         async def request() -> Any:
-            answer = await self._s3._call_s3(method, Bucket=bucket, **{key_as: key}, **options)
+            answer = await self._s3._call_s3(method, Bucket=bucket, **options)
             if body := answer.get("Body"):
                 try:
                     answer["Body"] = await body.read() if answer["ContentLength"] <= longest else None
@@ -222,7 +218,3 @@ class Bucket(Store):
 def _split(path: str) -> tuple[str, str]:
     bucket, _, key = path.removeprefix(S3).partition("/")
     return bucket, key
-
-
-def _stamp(found: Any) -> str:
-    return str(found["ETag"]).strip('"')

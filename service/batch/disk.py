@@ -1,19 +1,18 @@
 """Local and mounted file systems."""
 
 import errno
+import functools
 import os
 import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import filelock
-from fsspec.utils import glob_translate
 
 from cnnreg.errors import InputError
 from cnnreg.images import is_junk
@@ -25,6 +24,7 @@ from cnnreg.service.batch.storage import (
     changed_while_read,
     describe,
     glob_depth,
+    glob_levels,
     in_use,
     persistent,
 )
@@ -52,9 +52,8 @@ class Disk(Store):
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
         return self._walk(folder, depth, ())
 
-    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
-        levels = takewhile(lambda part: part != "**", pattern.split("/"))
-        return self._walk(folder, glob_depth(pattern), [re.compile(glob_translate(part)) for part in levels])
+    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
+        return functools.partial(self._walk, folder, glob_depth(pattern), glob_levels(pattern))
 
     def _walk(
         self, folder: str, depth: int | None, patterns: Sequence[re.Pattern[str]]
@@ -75,8 +74,10 @@ class Disk(Store):
                 if name[-1] != "/":
                     yield prefix + name, self.stat(f"{folder}/{prefix}{name}")
                 elif len(route) != depth:
-                    child = Path(here, name)
-                    target = os.path.realpath(child) if (linked := child.is_symlink()) else str(child)
+                    child = str(Path(here, name))
+                    # Path.is_symlink raises in a folder that may be listed but not entered.
+                    linked = os.path.islink(child)  # noqa: PTH114
+                    target = os.path.realpath(child) if linked else child
                     # Among folders that all link to each other, routes multiply even if none repeats a step.
                     if target in route or (linked and target in circular):
                         circular.update(route)

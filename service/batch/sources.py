@@ -10,18 +10,17 @@ from fsspec.utils import glob_translate
 from cnnreg.errors import NotFoundError, UsageError, listing
 from cnnreg.images import has_image_extension, is_junk
 from cnnreg.service.batch.shards import is_shard
-from cnnreg.service.batch.storage import S3, Stat, locate, store_for
+from cnnreg.service.batch.storage import S3, WILDCARD, Stat, locate, store_for
 from cnnreg.tables import Table, beside, is_image_name
-
-_WILDCARD = re.compile(r"[*?[]")
 
 
 class File(msgspec.Struct, frozen=True, gc=False):
-    """An image, a shard, or a subfolder that may not be listed, whose name and path end in a slash."""
+    """An image or a shard."""
 
     name: str  # as the output shows it
     path: str
     stat: Stat | None  # a list's images have none: asking would double the requests to S3
+    unlisted: bool = False  # it stands for a subfolder that may not be listed, and its name ends in a slash
 
 
 class Source:
@@ -39,12 +38,17 @@ class Source:
         self._stat = self._store.stat(self.path)
         if self._stat or self._store.is_folder(self.path):
             start, self._pattern = posixpath.join(typed, ""), "**"
-        elif wildcard := _WILDCARD.search(typed):
+        elif wildcard := WILDCARD.search(typed):
             start = typed[: typed.rfind("/", 0, wildcard.start()) + 1]
             self._pattern = typed.removeprefix(start)
         else:
             raise NotFoundError(f"there is no file or folder {self.name}")
         self.root, self._prefix = locate(start or "."), as_text(start.removeprefix("./"))
+        try:
+            self._matches = re.compile(glob_translate(self._pattern)).match
+        except ValueError:
+            raise UsageError(f"in {self.name}, ** must stand alone between slashes") from None
+        self._search = self._store.search(self.root, self._pattern)
 
     def __iter__(self) -> Iterator[File]:
         if not self._stat:
@@ -54,17 +58,13 @@ class Source:
         return self._list()
 
     def _walk(self) -> Iterator[File]:
-        folder, pattern = self.root, self._pattern
-        try:
-            matches = re.compile(glob_translate(pattern)).match
-        except ValueError:
-            raise UsageError(f"in {self.name}, ** must stand alone between slashes") from None
-        for name, stat in self._store.search(folder, pattern):
+        folder, pattern, matches = self.root, self._pattern, self._matches
+        for name, stat in self._search():
             path, unlisted = f"{folder}/{name}", name[-1] == "/"
             if self._ignore(path) or not (pattern == "**" or unlisted or matches(name)):
                 continue
             if unlisted or ((has_image_extension(name) or is_shard(name)) and not is_junk(name)):
-                yield File(self._prefix + as_text(name), path, stat)
+                yield File(self._prefix + as_text(name), path, stat, unlisted)
             else:
                 self.passed_over += 1
 

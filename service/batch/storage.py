@@ -10,19 +10,23 @@ import io
 import os
 import posixpath
 import random
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from itertools import takewhile
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar, final
 
 import msgspec
+from fsspec.utils import glob_translate
 
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
 from cnnreg.service.batch.streams import DaemonPool
 
 S3 = "s3://"
+WILDCARD = re.compile(r"[*?[]")
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # seconds, on average
 _FIRST_CONTACT_RETRIES = 6  # a store that has never answered is more likely mistyped than down
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOTDIR, errno.EISDIR}
@@ -57,9 +61,9 @@ class Store(ABC):
         A broken link has no `Stat`. Nor has a subfolder that may not be listed, whose name ends in a slash.
         """
 
-    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
-        """The part of `walk` that a glob may match. A store leaves out as much as it cheaply can."""
-        return self.walk(folder, glob_depth(pattern))
+    @abstractmethod
+    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
+        """A function that lists the part of `walk` that a glob may match. Several threads may call it."""
 
     @abstractmethod
     def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
@@ -119,6 +123,11 @@ class LargeFile(io.BufferedReader):
 def glob_depth(pattern: str) -> int | None:
     """How many levels of folders a glob spans, if there is a limit."""
     return None if "**" in pattern else pattern.count("/") + 1
+
+
+def glob_levels(pattern: str) -> list[re.Pattern[str]]:
+    """What a name must match at each level of folders, down to the first `**`."""
+    return [re.compile(glob_translate(part)) for part in takewhile("**".__ne__, pattern.split("/"))]
 
 
 def store_for(path: str) -> Store:

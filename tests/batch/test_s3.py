@@ -10,7 +10,8 @@ import pytest
 
 from cnnreg.errors import AccessError, ConflictError, NotFoundError, UnavailableError
 from cnnreg.service.batch import bucket as bucket_module
-from cnnreg.service.batch import job, storage, units
+from cnnreg.service.batch import job, keys, storage, units
+from cnnreg.service.batch.sources import Source
 from tests.batch.proxy import Proxy
 from tests.batch.support import (
     assert_same,
@@ -98,6 +99,30 @@ def test_lists_globs_and_shards(s3, place, monkeypatch):
     for pattern in ("*.tar", "photos/*/*.png"):
         score(f"{place}/{pattern}", overwrite=True)
         assert_same(rows(), expected, *elsewhere)
+
+
+def test_a_glob_lists_only_where_it_can_match_and_only_once(s3, place, proxy, monkeypatch):
+    wanted = ["day-1/best/a.png", "day-1/best/b.png", "day-10/best/c.png"]
+    others = [f"{folder}/{number}.png" for folder in ("cat", "day-1/all") for number in range(60)]
+    s3.pipe({f"{place}/{name}": b"x" for name in [*wanted, *others, "day-1/best/deep/d.png"]}, batch_size=16)
+    ask = bucket_module.S3FileSystem._call_s3
+
+    def in_small_pages(self, method, **options):
+        return ask(self, method, **({"MaxKeys": 10} if method == "list_objects_v2" else {}) | options)
+
+    def listings():
+        return sum(count for request, count in proxy.seen.items() if b"list-type" in request)
+
+    monkeypatch.setattr(bucket_module.S3FileSystem, "_call_s3", in_small_pages)
+    source = Source(f"{place}/day-*/best/*.png")
+    for _ in ("to score", "to count"):
+        assert [file.name for file in source] == [f"{place}/{name}" for name in wanted]
+    assert listings() == 3  # one finds that the glob is no folder; the whole listing has 13 pages
+
+    monkeypatch.setattr(keys, "KEPT_MATCHES", 15)
+    source = Source(f"{place}/**/*.png")
+    assert len(first := list(source)) == 124
+    assert list(source) == first
 
 
 def test_a_folder_of_parts_is_resumed_and_replaced(s3, place):
