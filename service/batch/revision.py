@@ -34,6 +34,7 @@ _TABLES = """
 class Revision:
     def __init__(self, old: Iterable[pa.Table], *, update: bool, retry_errors: bool) -> None:
         self._update, self._retry_errors = update, retry_errors
+        self._in_unlisted_folders = 0  # files with good rows
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_TABLES)
         for table in old:
@@ -49,7 +50,7 @@ class Revision:
         """The files to score."""
         for batch in batched(files, 1024):
             if self._update:
-                self._append(file.name for file in batch)
+                self._append([name for file in batch for name in self._names(file, progress)])
             else:
                 batch = list(self._failing(batch, progress))
             for file, stamp in zip(batch, _stamps(batch), strict=True):
@@ -71,7 +72,7 @@ class Revision:
         ]
         self._database.executemany("DELETE FROM rows WHERE file = ?", unreadable)
         self._database.executemany("INSERT INTO rows SELECT * FROM replaced WHERE file = ?", unreadable)
-        return len(unreadable)
+        return len(unreadable) + self._in_unlisted_folders
 
     def check_loss(self) -> None:
         """Raise if the new output would lack many of the old one's good rows. Call `add` first."""
@@ -106,6 +107,19 @@ class Revision:
     def count_dropped(self) -> int:
         query = "SELECT count(*) FROM rows WHERE file NOT IN (SELECT file FROM sequence)"
         return int(self._database.execute(query).fetchone()[0])
+
+    def _names(self, file: File, progress: Progress) -> list[str]:
+        """Its name, and for a folder that can't be listed, those of the files that it held before."""
+        if not file.unlisted:
+            return [file.name]
+        query = """
+            SELECT file, count(*), NOT min(failed) FROM rows
+            WHERE file > ?1 AND file < ?1 || char(0x10FFFF) GROUP BY file ORDER BY file
+        """
+        held = self._database.execute(query, [file.name]).fetchall()
+        progress.kept += sum(rows for _, rows, _ in held)
+        self._in_unlisted_folders += sum(good for _, _, good in held)
+        return [file.name, *(name for name, _, _ in held)]
 
     def _judge(self, file: File, stamp: str | None, progress: Progress) -> Wanted | None:
         query = "SELECT count(*), stamp, max(unreadable), max(failed) FROM rows WHERE file = ?"
