@@ -11,13 +11,14 @@ import numpy as np
 import onnx
 import torch
 from msgspec.structs import replace
-from tqdm import tqdm
 
 from cnnreg.converters.boxes.fitting import fit, usual_epochs
 from cnnreg.converters.boxes.lessons import Lessons
 from cnnreg.converters.boxes.network import Backbone, BoxHead
 from cnnreg.converters.checks import Check
 from cnnreg.converters.convert import load_network
+from cnnreg.converters.scratch import scratch_folder
+from cnnreg.converters.training.progress import progress_bar
 from cnnreg.converters.training.world import join
 from cnnreg.datasets import class_names, data_name, match_classes
 from cnnreg.datasets.boxes import Example, Scene, open_boxes, survey
@@ -74,13 +75,13 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
     backbone = Backbone.of(network, crop)
     with (
         join(job.device) as world,
-        tempfile.TemporaryDirectory(prefix="cnnreg-boxes-") as scratch,
+        scratch_folder() as scratch,
         tempfile.TemporaryFile() as store,
     ):
         if world.size > 1:
             raise UsageError("a box head trains in one process; run it without torchrun")
         remark(f"Computing the features of {len(examples)} images at scales {scales}, on {world.device}")
-        onnx.save(backbone.trunk_graph(), graph := Path(scratch, BOXES))
+        onnx.save(backbone.trunk_graph(), graph := scratch / BOXES)
         lessons, grid = Lessons(store), backbone.features.grid
         learnt = _collect(lessons, examples, graph, grid, scales, str(world.device), job.detect, remark)
 
@@ -103,7 +104,7 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
             epochs=epochs,
             seed=job.seed,
         )
-        save_seen(seen_by(registry, parent) | {each.digest for each in learnt}, seen := Path(scratch, SEEN))
+        save_seen(seen_by(registry, parent) | {each.digest for each in learnt}, seen := scratch / SEEN)
         files = {file: registry.file(parent, file) for file in manifest.files} | {BOXES: graph, SEEN: seen}
         return registry.register(name, _manifest(job, settings, fingerprint), files)
 
@@ -142,13 +143,13 @@ def _collect(
 ) -> list[Example]:
     """Through the engine, so that the head learns from the very views that it will be given."""
     learnt = []
-    with Engine(open_backend(device)) as engine:
+    with Engine(open_backend(device)) as engine, progress_bar("Features", len(examples), hidden=False) as bar:
         network = engine.backend.open(trunk, fixed_size=False, integer=False)
         scanner = Scanner("trunk", network, {"features": grid}, scales)
         contents = (example.content() for example in examples)
         outcomes = stream(engine, contents, lambda image: Task(image, scanner.scan(size_of(image))))
-        bar = tqdm(examples, "Features", unit=" images", leave=False, disable=None)
-        for example, outcome in zip(bar, outcomes, strict=True):
+        for example, outcome in zip(examples, outcomes, strict=True):
+            bar.update()
             if isinstance(outcome, CnnregError):
                 remark(f"Skipping {example.image.source}: {outcome}")
                 continue

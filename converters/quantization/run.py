@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from cnnreg.converters.quantization.graphs import quantize_graph
 from cnnreg.converters.runtime import Graph
+from cnnreg.converters.scratch import scratch_folder
 from cnnreg.datasets import Sample, open_images
 from cnnreg.datasets.seen import SEEN
 from cnnreg.errors import ConflictError, InputError
@@ -95,10 +95,10 @@ def quantize(
         fingerprint=fingerprint,
         details={"quantization": msgspec.to_builtins(report)},
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, CLASSIFIER).write_bytes(quantized)
+    with scratch_folder() as scratch:
+        (scratch / CLASSIFIER).write_bytes(quantized)
         seen = {SEEN: registry.file(parent, SEEN)} if SEEN in parent.manifest.files else {}
-        return registry.register(name, manifest, {CLASSIFIER: Path(scratch, CLASSIFIER), **seen}), report
+        return registry.register(name, manifest, {CLASSIFIER: scratch / CLASSIFIER, **seen}), report
 
 
 def _check_parent(parent: Version) -> None:
