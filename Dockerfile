@@ -1,5 +1,5 @@
 # One image for CPUs and NVIDIA GPUs: CUDA's libraries come as wheels, and the driver from the host.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 ENV PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
