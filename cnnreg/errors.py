@@ -4,12 +4,20 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import ClassVar
 
+# In a failed call's trailing metadata: the error's `kind`, since two kinds may share a status.
+ERROR_KIND_KEY = "x-cnnreg-error"
+
 
 class CnnregError(Exception):
     """The root of the tree. `status` names a gRPC status code."""
 
     status: ClassVar[str] = "INTERNAL"
     exit_code: ClassVar[int] = 1
+
+    @property
+    def kind(self) -> str:
+        """The name of the class in this module that the error belongs to, which every client knows."""
+        return next(parent.__name__ for parent in type(self).__mro__ if parent.__module__ == __name__)
 
 
 class UsageError(CnnregError):
@@ -67,10 +75,10 @@ class AccessError(CnnregError):
     status = "UNAUTHENTICATED"
 
 
-def error_from_status(status: str, message: str) -> CnnregError:
-    """Rebuild an error that crossed a process boundary."""
-    kind = next((kind for kind in CnnregError.__subclasses__() if kind.status == status), CnnregError)
-    return kind(message)
+def error_from_status(status: str, message: str, kind: str | None = None) -> CnnregError:
+    """Rebuild an error that crossed a process boundary. `kind` chooses among the classes of that status."""
+    classes = [each for each in CnnregError.__subclasses__() if each.status == status] or [CnnregError]
+    return next((each for each in classes if each.__name__ == kind), classes[0])(message)
 
 
 def listing(names: Iterable[object], most: int = 20) -> str:

@@ -11,7 +11,14 @@ from typing import Any
 import grpc
 
 from cnnreg.addresses import DEFAULT_ADDRESS, Address
-from cnnreg.errors import CnnregError, OverloadedError, UnavailableError, UsageError, error_from_status
+from cnnreg.errors import (
+    ERROR_KIND_KEY,
+    CnnregError,
+    OverloadedError,
+    UnavailableError,
+    UsageError,
+    error_from_status,
+)
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
 
 # A server that has never answered is more likely mistyped than restarting.
@@ -88,4 +95,6 @@ class Connection:
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return UnavailableError(f"the server at {self._address} is unavailable: {details}")
         self._answered = True
-        return error_from_status(code.name, details)
+        trailers: Any = failure.trailing_metadata() or ()  # pairs, whatever gRPC's stubs say
+        kind = next((value for key, value in trailers if key == ERROR_KIND_KEY), None)
+        return error_from_status(code.name, details, kind)

@@ -1,0 +1,69 @@
+"""Which error the clients raise for a failed call, against a server that fails as it is told to."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from cnnreg import AsyncClient, Client
+from cnnreg.converters.runtime import GraphError
+from cnnreg.errors import CnnregError, InputError, NotFoundError, UsageError
+from cnnreg.protos import classifier_pb2_grpc
+
+
+class Failing(classifier_pb2_grpc.ClassifierServicer):
+    status, kind = "INTERNAL", None
+
+    def ScoreMap(self, request, context):
+        kind = [("x-cnnreg-error", self.kind)] if self.kind else []
+        context.set_trailing_metadata([("x-request-id", "1"), *kind])
+        context.abort(grpc.StatusCode[self.status], "the cause")
+
+
+@pytest.fixture
+def failing():
+    failing, server = Failing(), grpc.server(ThreadPoolExecutor(1))
+    classifier_pb2_grpc.add_ClassifierServicer_to_server(failing, server)
+    failing.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    yield failing
+    server.stop(None).wait()
+
+
+def blocking(address):
+    with Client(address) as client:
+        client.score_map("model", b"image")
+
+
+def asynchronous(address):
+    async def call():
+        async with AsyncClient(address) as client:
+            await client.score_map("model", b"image")
+
+    asyncio.run(call())
+
+
+@pytest.mark.parametrize("call", [blocking, asynchronous])
+@pytest.mark.parametrize(
+    ("status", "kind", "expected"),
+    [
+        ("INVALID_ARGUMENT", "InputError", InputError),
+        ("INVALID_ARGUMENT", "UsageError", UsageError),
+        ("INVALID_ARGUMENT", None, UsageError),  # from an older server
+        ("NOT_FOUND", "NewError", NotFoundError),  # from a newer one
+        ("NOT_FOUND", "InputError", NotFoundError),
+        ("UNIMPLEMENTED", None, CnnregError),
+    ],
+)
+def test_a_client_raises_the_kind_that_the_server_names_within_its_status(
+    failing, call, status, kind, expected
+):
+    failing.status, failing.kind = status, kind
+    with pytest.raises(CnnregError, match="the cause") as caught:
+        call(failing.address)
+    assert type(caught.value) is expected
+
+
+def test_an_internal_subclass_has_the_kind_that_clients_know():
+    assert [GraphError().kind, UsageError().kind] == ["InputError", "UsageError"]
