@@ -151,8 +151,9 @@ def fetch_from_hub(server, tmp_path):
     return run
 
 
-def test_the_hub_gets_the_token_and_another_try(site, tmp_path, fetch_from_hub):
-    with web_server(site, handler := faulty(503)) as hub:
+@pytest.mark.parametrize("fault", [408, 429, 503, "cut"])
+def test_the_hub_gets_the_token_and_another_try(site, tmp_path, fetch_from_hub, fault):
+    with web_server(site, handler := faulty(fault)) as hub:
         assert fetch_from_hub(hub, HF_TOKEN="hf_dummy") == str(tmp_path / "cache" / "w.safetensors")
     assert set(hub.requests) == {f"/a/b/resolve/{COMMIT}/model.safetensors"}
     assert (handler.tokens, left_in_cache(tmp_path)) == ({"Bearer hf_dummy"}, ["w.safetensors"])
