@@ -57,7 +57,8 @@ class Lessons:
         ]
         for at in random.permutation(len(chunks)):
             kind, offsets = chunks[at]
-            lessons = np.frombuffer(b"".join(self._read(offset, kind.itemsize) for offset in offsets), kind)
+            content = b"".join(self._read(offset, kind.itemsize) for offset in offsets.tolist())
+            lessons = np.frombuffer(content, kind)
             yield Batch(*(lessons[name].copy() for name in Batch._fields))
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -73,5 +74,5 @@ def targets(
     for at in np.argsort(-sides(boxes).prod(-1), kind="stable"):
         inside = (np.abs(points - centres(boxes[at])) <= reach(boxes[at], stride)).all(-1)
         objects[inside] = 1 + classes[at]
-        extents[inside] = to_extents(np.tile(boxes[at], (inside.sum(), 1)), points[inside], stride)
+        extents[inside] = to_extents(np.tile(boxes[at], (int(inside.sum()), 1)), points[inside], stride)
     return objects, extents

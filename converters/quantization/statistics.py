@@ -66,7 +66,7 @@ class Moments:
     def covariance(self) -> Floats | None:
         if self._products.ndim == 0:
             return None
-        return self._products / np.float32(self._count) - np.outer(self.mean, self.mean)
+        return self._products / np.float32(self._count) - self.mean[:, None] * self.mean
 
     @property
     def smoothness(self) -> float:
