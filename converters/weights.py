@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from cnnreg.converters.catalogue import lookup
+from cnnreg.converters.legacy_checkpoints import is_legacy_checkpoint, read_legacy_checkpoint
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.layers import Residual
 from cnnreg.converters.networks.preprocessing import restore
@@ -110,10 +111,12 @@ def untrained_network(manifest: Manifest) -> Network:
 
 def _read(path: Path) -> object:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"  # the length of a JSON header, then the header
+        start = file.read(32)
         file.seek(0)
         try:
-            if is_safetensors:
+            if is_legacy_checkpoint(start):
+                return read_legacy_checkpoint(file)
+            if start[8:9] == b"{":  # the length of a JSON header, then the header
                 return safetensors.torch.load_file(path)
             with torch.serialization.safe_globals(_HARMLESS), warnings.catch_warnings(action="ignore"):
                 return torch.load(file, map_location="cpu", weights_only=True)
@@ -126,9 +129,17 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         return f"holds pickled code ({code[1]}), which is never run: {_RESAVE}"
     if "TorchScript" in str(error):
         return f"is a TorchScript program, which is never run: {_RESAVE}"
-    if "legacy .tar" in str(error) and tarfile.is_tarfile(path):
+    if _is_tar(path):
         return f"is a tar archive, which torch can't read safely: {_RESAVE}"
     return "is not a whole .safetensors or .pth file: if it was downloaded or copied, fetch it again"
+
+
+def _is_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:") as archive:
+            return archive.next() is not None  # a file of zeros passes for an empty archive
+    except tarfile.TarError:
+        return False
 
 
 def _holds(checkpoint: Mapping[Any, Any], key: str) -> bool:
