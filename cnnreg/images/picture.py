@@ -76,7 +76,7 @@ def _decode(header: Header) -> tuple[Image.Image, Conversion | None]:
     profile = file.info.get("icc_profile")
     if header.format == "PNG":
         formats.open_file("PNG", header.data).verify()  # decoding skips the pixels' checksums
-        if "transparency" in file.info:
+        if file.mode == "RGB" and "transparency" in file.info:
             _scale_transparent_colour(file, bits=header.data[_PNG_BIT_DEPTH])
     file.load()
     if file.size != header.stored_size:
@@ -93,8 +93,5 @@ def _stated_cicp(header: Header, file: Image.Image) -> cicp.Cicp | None:
 
 
 def _scale_transparent_colour(png: Image.Image, bits: int) -> None:
-    """Pillow brings these samples to 8 bits, but not the colour that stands for transparent."""
-    if png.mode == "L":
-        png.info["transparency"] *= 255 // (2**bits - 1)
-    elif png.mode == "RGB":
-        png.info["transparency"] = tuple(sample >> (bits - 8) for sample in png.info["transparency"])
+    """Pillow brings RGB samples to 8 bits, but not the colour that stands for transparent."""
+    png.info["transparency"] = tuple(sample >> (bits - 8) for sample in png.info["transparency"])
