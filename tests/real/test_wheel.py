@@ -16,8 +16,9 @@ from tests.support import ROOT, json_lines, picture
 
 
 @pytest.fixture
-def program(tmp_path):
+def program(tmp_path, monkeypatch):
     """`cnnreg` from a wheel, in a new environment that borrows only our dependencies."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it may lead to the checkout
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
     )
