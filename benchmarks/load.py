@@ -1,5 +1,6 @@
 """The load generator: callers that each send one image, wait for the answer, and send the next."""
 
+import asyncio
 import itertools
 import multiprocessing
 import threading
@@ -11,12 +12,13 @@ from typing import NamedTuple
 
 import grpc
 import numpy as np
+import uvloop
 
-from cnnreg.protos.classifier_pb2 import ClassifyRequest
+from cnnreg.protos.classifier_pb2 import DESCRIPTOR, ClassifyRequest, ClassifyResponse
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
 
-# Long enough for a CPU to open a ResNet's session for load.
-WARM_UP_SECONDS = 6
+WARM_UP_SECONDS = 2
+CLASSIFY = f"/{DESCRIPTOR.services_by_name['Classifier'].full_name}/Classify"
 
 
 class Load(NamedTuple):
@@ -80,14 +82,32 @@ def grpc_caller(address, model, tta):
         yield call
 
 
+async def _call_for(address, request_fields, files, callers, seconds):
+    requests = itertools.cycle([ClassifyRequest(**request_fields, images=[file]).SerializeToString() for file in files])
+    options, count = [("grpc.use_local_subchannel_pool", 1)], 0
+    # A server shares connections, not calls, among its front ends.
+    channels = [grpc.aio.insecure_channel(address, options) for _ in range(callers // 8)]
+
+    async def caller(channel):
+        nonlocal count
+        classify = channel.unary_unary(CLASSIFY, response_deserializer=ClassifyResponse.FromString)
+        while time.perf_counter() < start + seconds:
+            assert not (await classify(next(requests))).results[0].error
+            count += start < time.perf_counter() < start + seconds
+
+    start = time.perf_counter() + 0.5
+    await asyncio.gather(*map(caller, channels * 8))
+    return count / seconds
+
+
 def _client_process(address, model, tta, files, callers, seconds):
-    return closed_loop(partial(grpc_caller, address, model, tta), files, callers, seconds).rate
+    return uvloop.run(_call_for(address, {"model": model, "tta": tta}, files, callers, seconds))
 
 
 def many_callers(address, model, tta, files, processes, seconds):
     """From several processes, as one Python client can't keep a GPU busy."""
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         runs = [
-            pool.submit(_client_process, address, model, tta, files, 64, seconds) for _ in range(processes)
+            pool.submit(_client_process, address, model, tta, files, 128, seconds) for _ in range(processes)
         ]
         return sum(run.result() for run in runs)

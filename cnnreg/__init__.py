@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     from cnnreg.errors import CnnregError
     from cnnreg.records import BoxRecord, Record
     from cnnreg.registry import Registry
-    from cnnreg.service.inference.classifier import Classifier
+    from cnnreg.service.classifier import Classifier
     from cnnreg.service.locating.locator import Locator
 else:
     _HOMES = {
         "AsyncClient": "client",
         "BoxRecord": "records",
-        "Classifier": "service.inference.classifier",
+        "Classifier": "service.classifier",
         "Client": "client",
         "CnnregError": "errors",
         "Locator": "service.locating.locator",

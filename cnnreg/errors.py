@@ -81,6 +81,11 @@ def error_from_status(status: str, message: str, kind: str | None = None) -> Cnn
     return next((each for each in classes if each.__name__ == kind), classes[0])(message)
 
 
+def first_line(error: Exception) -> str:
+    """Of another library's message, which may go on with a stack trace."""
+    return str(error).strip().partition("\n")[0]
+
+
 def listing(names: Iterable[object], most: int = 20) -> str:
     """The names that exist, for an error message: "a, b, c", cut short after `most`."""
     shown = [str(name) for name in islice(names, most + 1)]

@@ -74,6 +74,20 @@ def tiny_graph(weights, convolutional):
     return model
 
 
+def run_half_precision(graph, pixels):
+    """The outputs of a graph's form for a GPU, on pixels normalised as its metadata says."""
+    import onnxruntime
+
+    from cnnreg.service.inference.prepared import NORMALIZATION
+    from cnnreg.service.inference.rewriting.half import to_half_precision
+
+    session = onnxruntime.InferenceSession(to_half_precision(graph), providers=["CPUExecutionProvider"])
+    gain, bias = json.loads(session.get_modelmeta().custom_metadata_map[NORMALIZATION])
+    return session.run(
+        None, {session.get_inputs()[0].name: (pixels * np.array(gain) + bias).astype(np.float16)}
+    )
+
+
 def register_broken(registry, name="broken"):
     """The tiny model with a NaN among its weights."""
     weights = tiny_weights()

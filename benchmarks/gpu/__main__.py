@@ -9,31 +9,12 @@ import click
 import numpy as np
 
 from benchmarks import common
-from benchmarks.gpu.check import STEPS, run_steps
+from benchmarks.gpu.check import STEPS, WARM_UP_SECONDS, run_steps
+from benchmarks.gpu.engine import Probe
 from benchmarks.load import closed_loop, grpc_caller, many_callers
 from benchmarks.rates import listed, score_rate
-from cnnreg import Registry
-from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.service.inference.backend import Order
-from cnnreg.service.inference.devices import open_backend
-from cnnreg.service.inference.views import Size, View
 from tests.serving import Server
 from tests.support import cnnreg
-
-CROP = Size(224, 224)
-
-
-def network_alone(registry, model, device, seconds):
-    """Views a second in full batches, from pixels that are on the device already."""
-    backend, models = open_backend(device), Registry(registry)
-    network = backend.open(models.file(models.resolve(model), CLASSIFIER), fixed_size=True, integer=False)
-    lane, pixels = network.lanes([CROP])[CROP], np.zeros((*CROP, 3), np.uint8)
-    (source,) = backend.decoder_for(pixels).decode([Order(pixels, [CROP])])
-    views, start, count = [(source, View.whole(CROP))] * lane.batch_size(10**6, ()), time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds:
-        count += len(lane.run(views, ["logits"])[0])
-    return count / elapsed
-
 
 def compare(title, ours, theirs, least=None):
     ratio = ours / theirs
@@ -48,7 +29,7 @@ def compare(title, ours, theirs, least=None):
 )
 @click.option("--untrained", is_flag=True, help="For a host with no network. Leaves `adaptive` out.")
 @click.option("--seconds", default=8.0, help="Of each timing.")
-@click.option("--clients", default=5, help="Processes of 64 callers each.")
+@click.option("--clients", default=5, help="Processes of 128 callers each.")
 @click.option("--check", is_flag=True, help="Instead, try everything once, in under eight minutes.")
 @click.option("--step", type=click.Choice([step.__name__ for step in STEPS]), help="One step of the check.")
 def main(registry, images, device, untrained, seconds, clients, check, step):
@@ -73,7 +54,7 @@ def measure(registry, images, device, untrained, seconds, clients):
 
     def score(tta, model=model, files=files):
         with tempfile.TemporaryDirectory() as folder:
-            return score_rate(registry, model, tta, listed(files, Path(folder)), device, seconds)
+            return score_rate(registry, model, tta, listed(files, Path(folder)), device, seconds, WARM_UP_SECONDS)
 
     common.print_header("Images/s", "Ours", "Theirs", "Ratio", "Target", "")
     for tta, against_stock, against_expert in (("center", 5, 1.4), ("ten-crop", 4, None)):
@@ -81,7 +62,7 @@ def measure(registry, images, device, untrained, seconds, clients):
         scored[tta] = score(tta)
         compare(f"`score`, `{tta}`: the stock script", scored[tta], stock, against_stock)
         compare(f"`score`, `{tta}`: the expert script", scored[tta], expert, against_expert)
-    alone = network_alone(registry, model, device, seconds)
+    alone = Probe(registry, model, device).network_alone(seconds)
     compare("`score`, `ten-crop`: our network alone ÷ 10", scored["ten-crop"], alone / 10, 0.9)
     if not untrained:
         scored["adaptive"] = score("adaptive")
@@ -95,6 +76,7 @@ def measure(registry, images, device, untrained, seconds, clients):
     start = time.perf_counter()
     with Server(registry, model, device=device) as server:
         ready = time.perf_counter() - start
+        many_callers(server.address, model, "center", files, clients, WARM_UP_SECONDS)
         for tta in sorted(scored.keys() - {"ten-crop"}):
             served = many_callers(server.address, model, tta, files, clients, seconds)
             compare(f"gRPC, `{tta}`: our `score`", served, scored[tta], 0.7)

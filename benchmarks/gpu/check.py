@@ -13,9 +13,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks import common
+from benchmarks.gpu.engine import Probe
 from benchmarks.load import closed_loop, grpc_caller, many_callers
 from benchmarks.rates import listed, score_rate
 from cnnreg import Classifier, Client, Registry
@@ -23,7 +25,9 @@ from cnnreg.errors import UnavailableError
 from tests.serving import Server, eventually
 from tests.support import ROOT, cnnreg
 
+CLIENTS = 5
 SECONDS = 3  # of each timing
+WARM_UP_SECONDS = 12  # in which load gets a model its large batches
 
 
 def _pytest(*words):
@@ -37,8 +41,8 @@ def decoding(registry, images, device):
 
 def tests(registry, images, device):
     """Those in tests/real need the hub, so `answers` stands for them."""
-    others = ["tests/inference", "tests/training/test_train.py"]
-    _pytest("-n", "6", "--deselect", "tests/inference/test_gpu_decoding.py", *others)
+    others = ["tests/inference/test_engine.py", "tests/inference/test_protocols.py", "tests/training/test_train.py"]
+    _pytest("-n", "6", *others)
 
 
 def answers(registry, images, device):
@@ -75,22 +79,37 @@ def start(registry, images, device):
         assert not [line for line in server.log.splitlines() if not line.startswith("{")], server.log
 
 
+def batches(registry, images, device):
+    began, files, probe = time.perf_counter(), common.photos(images), Probe(registry, "resnet50", device)
+    print(f"All batches were planned in {time.perf_counter() - began:.1f} s")
+    print(f"The network alone: {probe.network_alone(SECONDS):,.0f} views/s")
+    for tta in ("center", "ten-crop"):
+        rate, means = probe.stream(tta, files, SECONDS)
+        print(f"In one process, {tta}: {rate:,.0f}/s; each stage's mean batch and ms: {means}")
+
+
 def scoring(registry, images, device):
     with tempfile.TemporaryDirectory() as folder:
         source = listed(common.photos(images), Path(folder))
         for tta in ("center", "ten-crop"):
-            print(f"score, {tta}: {score_rate(registry, 'resnet50', tta, source, device, SECONDS):,.0f}/s")
+            rate = score_rate(registry, "resnet50", tta, source, device, 2 * SECONDS, WARM_UP_SECONDS)
+            print(f"score, {tta}: {rate:,.0f}/s")
 
 
 def serving(registry, images, device):
     files = common.photos(images)
     with Server(registry, "resnet50", "--metrics", "127.0.0.1:0", device=device) as server:
+
+        def totals():
+            names = [f"cnnreg_batch_size_{total}" for total in ("sum", "count")]
+            return np.array([[server.metric(n, stage=stage) for stage in ("decode", "network")] for n in names])
+
         alone = closed_loop(partial(grpc_caller, server.address, "resnet50", "center"), files, 1, 1)
         print(f"One caller: p50 {alone.milliseconds(50):.1f} ms, p99 {alone.milliseconds(99):.1f} ms")
-        print(f"320 callers: {many_callers(server.address, 'resnet50', 'center', files, 5, SECONDS):,.0f}/s")
-        for stage in ("decode", "network"):
-            items, batches = (server.metric(f"cnnreg_batch_size_{x}", stage=stage) for x in ("sum", "count"))
-            print(f"The mean {stage} batch, the lone caller's included: {items / batches:.1f}")
+        many_callers(server.address, "resnet50", "center", files, CLIENTS, WARM_UP_SECONDS - 2)
+        before, rate = totals(), many_callers(server.address, "resnet50", "center", files, CLIENTS, SECONDS)
+        decoded, run = np.divide(*(totals() - before))
+        print(f"Many callers: {rate:,.0f}/s, decoded {decoded:.0f} and run {run:.0f} at a time")
 
 
 def swap(registry, images, device):
@@ -139,7 +158,7 @@ def scripts(registry, images, device):
 
 
 # With the most seconds for each, which add up to less than eight minutes.
-STEPS = {decoding: 30, tests: 80, answers: 30, start: 70, scoring: 70, serving: 60, swap: 80, scripts: 50}
+STEPS = {decoding: 30, tests: 80, answers: 30, start: 50, batches: 50, scoring: 75, serving: 50, swap: 60, scripts: 50}
 
 
 def run_steps(options):

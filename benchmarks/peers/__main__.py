@@ -16,9 +16,8 @@ from benchmarks import common
 from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
 from benchmarks.peers.hosting import PEERS, running
 from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.service.inference.cpu_sessions import PROVIDER
 from cnnreg.service.inference.devices import usable_cores
-from cnnreg.service.inference.sessions import open_session
+from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 from tests.serving import Server
 from tests.support import cnnreg
 
@@ -43,7 +42,7 @@ TARGETS = [
 
 def bare_rate(graph, seconds):
     """Views a second of the plain graph, with no decoding and no server: one at a time on each core."""
-    session, view = open_session(graph, PROVIDER, {}, 1), np.zeros((1, 224, 224, 3), np.uint8)
+    session, view = open_session(graph, CPU_PROVIDER, {}, 1), np.zeros((1, 224, 224, 3), np.uint8)
 
     def run(_):
         start, count = time.perf_counter(), 0

@@ -44,9 +44,9 @@ def evaluate_boxes(
     import msgspec
 
     from cnnreg.service.locating import evaluation
-    from cnnreg.service.locating.locator import one_model
+    from cnnreg.service.requests.operations import Locate
 
-    registry = open_registry_with(location, one_model(reference))
+    registry = open_registry_with(location, *Locate.members(reference))
     version = registry.resolve(reference)
     result = evaluation.evaluate_boxes(registry, version, data, scales=scales, device=device, remark=_say)
     if as_json:

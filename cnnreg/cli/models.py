@@ -32,6 +32,11 @@ def open_registry_with(location: str | None, *references: str) -> "Registry":
     return registry
 
 
+def are_many(images: tuple[str, ...]) -> bool:
+    """Whether they repay the second or so that a CPU takes to get a graph ready for load."""
+    return len(images) > 100
+
+
 def _export(location: str | None, network: str) -> None:
     """In a process of its own, or torch would stay in a server's memory for good."""
     unwanted = ("NAME", "WEIGHTS", "UNTRAINED", "LABELS", "SHORTCUT", "STRIDE_ON", "JSON")

@@ -15,7 +15,7 @@ from cnnreg.converters.training.feeds import as_images
 from cnnreg.datasets import data_name, open_images
 from cnnreg.errors import InputError
 from cnnreg.registry import Version
-from cnnreg.service.inference.backend import Pixels
+from cnnreg.service.inference.batches import Pixels
 
 _BATCH_PIXELS = 4 * 224 * 224
 

@@ -24,7 +24,7 @@ from cnnreg.explain.photos import Photo
 from cnnreg.explain.responses import deviations, responding_layers
 from cnnreg.explain.strongest import Hit, patch, strongest
 from cnnreg.registry import Registry, Version
-from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.batches import Floats, Pixels
 
 MAX_ASPECT_RATIO = 8
 MOST_EPOCHS = 8

@@ -11,11 +11,13 @@ from cnnreg.errors import InputError, UsageError, listing
 from cnnreg.explain.photos import Photo
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import Manifest
-from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.batches import Floats, Pixels
 from cnnreg.service.inference.engine import Engine, Files
-from cnnreg.service.inference.programs import Model, crop_classification
+from cnnreg.service.requests.local import Loaded
+from cnnreg.service.requests.operations import Classify
 
 Window = tuple[slice, slice]
+_AS_CROPPED = Classify(probabilities=True, cropped=True)
 
 
 class Judge:
@@ -27,7 +29,7 @@ class Judge:
     def __init__(self, engine: Engine, version: Version, files: Files) -> None:
         self.engine, self.version, self.files = engine, version, files
         self.crop = version.manifest.preprocessing.crop
-        self._model = Model(engine, version, files, "center")
+        self._model = Loaded(engine, _AS_CROPPED, [version], files)
 
     @property
     def grey(self) -> Pixels:
@@ -47,9 +49,7 @@ class Judge:
 
     def classify(self, crops: Sequence[Pixels]) -> Floats:
         """[crops, classes] probabilities. The engine batches them."""
-        tasks = [crop_classification(np.ascontiguousarray(crop), [self._model]) for crop in crops]
-        self.engine.submit(tasks)
-        return np.array([task.future.result().probabilities for task in tasks])
+        return np.array([each.probabilities for each in self._model.run(_AS_CROPPED, crops)])
 
     def probabilities(self, photo: Photo) -> Floats:
         pixels = photo.at(self.crop)

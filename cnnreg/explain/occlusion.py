@@ -12,7 +12,7 @@ from tqdm import tqdm
 from cnnreg.errors import UsageError
 from cnnreg.explain.judge import Judge, Window
 from cnnreg.explain.photos import Centres, Heat, Photo
-from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.batches import Floats, Pixels
 
 MAX_PLACES = 20_000
 
@@ -54,7 +54,7 @@ def _probabilities(
 ) -> Iterator[Floats]:
     """For each square in turn. Only the windows that it touches go through the network again."""
     grey = judge.grey
-    while batch := list(islice(squares, judge.engine.backend.window)):
+    while batch := list(islice(squares, judge.engine.backend.capacity.window)):
         crops, touched = [], np.zeros((len(batch), len(windows)), bool)
         for (row, square), (column, window) in product(enumerate(batch), enumerate(windows)):
             if overlap := _overlap(square, window):

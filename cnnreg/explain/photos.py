@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cnnreg.errors import CnnregError, InputError
 from cnnreg.images import Picture, read_image
 from cnnreg.inputs import ImageLike, load
-from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.batches import Floats, Pixels
 from cnnreg.service.inference.protocols import MAX_SCALE
 from cnnreg.service.inference.views import Size
 from cnnreg.service.locating.boxes import Reals
@@ -61,16 +61,16 @@ class Heat:
 
     @property
     def highest(self) -> tuple[float, float]:
-        return self._centre_of(self.values.max())
+        return self._centre_of(float(self.values.max()))
 
     @property
     def lowest(self) -> tuple[float, float]:
-        return self._centre_of(self.values.min())
+        return self._centre_of(float(self.values.min()))
 
     def interpolated(self) -> Reals:
         """A value for every pixel: bilinear between the cells' centres, and level beyond them."""
         down, across = self._weights()
-        return down @ self.values @ across.T
+        return np.asarray(down @ self.values @ across.T)
 
     def nearest_cells(self) -> tuple[NDArray[np.intp], ...]:
         """An index that spreads anything shaped like `values` over the pixels."""

@@ -8,9 +8,10 @@ from cnnreg.errors import ConflictError
 from cnnreg.explain.judge import Judge
 from cnnreg.explain.photos import Heat, Photo
 from cnnreg.registry.manifest import CONVOLUTIONAL
-from cnnreg.service.inference.backend import Pixels
-from cnnreg.service.inference.programs import Mapper, mapping
+from cnnreg.service.inference.batches import Pixels
 from cnnreg.service.inference.protocols import check_scales
+from cnnreg.service.requests.local import Loaded
+from cnnreg.service.requests.operations import MapScores
 
 
 def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) -> Heat:
@@ -30,13 +31,11 @@ def score_map(judge: Judge, photo: Photo, index: int, scale: int | None = None) 
     scale = scale or usual
     check_scales([scale], manifest)
 
-    pixels, mapper = photo.at(scale), Mapper(judge.engine, version, judge.files)
-    task = mapping(_framed(pixels, margin, judge.grey), mapper, outputs=(output,))
-    judge.engine.submit([task])
-    values = task.future.result().outputs[0][index]
-    grid = manifest.aligned(manifest.class_grid or manifest.score_grid)
-    first = grid.centre - margin
-    ys, xs = (first + grid.stride * np.arange(cells, dtype=float) for cells in values.shape)
+    pixels, operation = photo.at(scale), MapScores(output=output)
+    model = Loaded(judge.engine, operation, [version], judge.files)
+    (scores,) = model.run(operation, [_framed(pixels, margin, judge.grey)])
+    values, first = scores.logits[index], scores.centre - margin
+    ys, xs = (first + scores.stride * np.arange(cells, dtype=float) for cells in values.shape)
     return Heat(pixels, ys, xs, values)
 
 

@@ -25,15 +25,16 @@ from cnnreg.datasets.boxes import Example, Scene, open_boxes, survey
 from cnnreg.datasets.seen import SEEN, save_seen, seen_by
 from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
 from cnnreg.registry import Registry, Version
+from cnnreg.registry.blobs import measure_file
 from cnnreg.registry.manifest import BOXES, CONVOLUTIONAL, WEIGHTS, Grid, Manifest
+from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.devices import open_backend
-from cnnreg.service.inference.engine import Engine, Task
-from cnnreg.service.inference.programs import size_of
+from cnnreg.service.inference.engine import Engine
 from cnnreg.service.inference.protocols import MAX_SCALE, check_scales
-from cnnreg.service.inference.streaming import stream
 from cnnreg.service.locating.boxes import sides
 from cnnreg.service.locating.head import DETAILS, Head
 from cnnreg.service.locating.scanning import Scanner
+from cnnreg.service.requests.local import each_outcome
 
 Remark = Callable[[str], None]
 
@@ -144,17 +145,22 @@ def _collect(
     """Through the engine, so that the head learns from the very views that it will be given."""
     learnt = []
     with Engine(open_backend(device)) as engine, progress_bar("Features", len(examples), hidden=False) as bar:
-        network = engine.backend.open(trunk, fixed_size=False, integer=False)
+        network = engine.backend.open(GraphFile(trunk, measure_file(trunk).sha256, min(scales)))
         scanner = Scanner("trunk", network, {"features": grid}, scales)
         contents = (example.content() for example in examples)
-        outcomes = stream(engine, contents, lambda image: Task(image, scanner.scan(size_of(image))))
+        outcomes = each_outcome(
+            engine,
+            lambda images: scanner.reducer(images.sizes, lambda _, scan, __: scan),
+            lambda columns: list(columns["value"]),
+            contents,
+        )
         for example, outcome in zip(examples, outcomes, strict=True):
             bar.update()
             if isinstance(outcome, CnnregError):
                 remark(f"Skipping {example.image.source}: {outcome}")
                 continue
             learnt.append(example)
-            for sheet in outcome[0]["features"]:
+            for sheet in outcome["features"]:
                 lessons.add(sheet, example.classes if detect else [0] * len(example.classes), example.boxes)
     if not any(example.classes for example in learnt):
         raise InputError("no image that has a box can be read")

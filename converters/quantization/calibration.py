@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cnnreg.converters.quantization.statistics import Histogram, Moments
 from cnnreg.converters.runtime import Graph
-from cnnreg.service.inference.programs import check_finite
+from cnnreg.service.inference.scores import check_finite
 
 Range = tuple[np.float32, np.float32]
 

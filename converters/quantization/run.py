@@ -21,7 +21,7 @@ from cnnreg.images import read_image
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER, Origin, Preprocessing
 from cnnreg.service.inference import views
-from cnnreg.service.inference.programs import softmax
+from cnnreg.service.inference.scores import check_finite, softmax
 
 Pixels = NDArray[np.uint8]
 
@@ -127,9 +127,9 @@ def _distinct_crops(
         except InputError as error:
             on_skip(f"{sample.source}: {error}")
             continue
-        ((view,),) = views.centre(views.Size(picture.height, picture.width), sizes.resize, sizes.crop)
-        pixels = picture.resized(view.canvas.width, view.canvas.height)
-        crop = pixels[view.top : view.top + sizes.crop, view.left : view.left + sizes.crop].copy()
+        (view,) = views.centre(np.array([(picture.height, picture.width)]), sizes.resize, sizes.crop)[0]
+        (height, width), (top, left) = view[views.CANVAS].tolist(), view[views.CORNER]
+        crop = picture.resized(width, height)[top : top + sizes.crop, left : left + sizes.crop].copy()
         if (digest := hashlib.sha256(crop.data).digest()) not in seen:
             seen.add(digest)
             yield crop
@@ -160,7 +160,9 @@ def _compare(parent: Graph, copy: Graph, batches: Iterable[Pixels], calibration_
 
 
 def _probabilities(graph: Graph, pixels: Pixels) -> NDArray[np.float32]:
-    return softmax(graph.run({"pixels": pixels}, ["logits"])["logits"].T).T
+    probabilities = softmax(graph.run({"pixels": pixels}, ["logits"])["logits"], axis=1)
+    check_finite(probabilities)
+    return probabilities
 
 
 def _check_agreement(parent: Version, report: Report, least: float) -> None:

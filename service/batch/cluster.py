@@ -20,6 +20,8 @@ from cnnreg.service.batch.ledger import Part
 from cnnreg.service.batch.scorer import Assignment, Scorer
 from cnnreg.service.batch.storage import describe, store_for
 from cnnreg.service.batch.units import Unit
+from cnnreg.service.inference.devices import open_backend
+from cnnreg.service.inference.engine import Engine
 
 _UNITS_PER_ACTOR = 2  # one is read while the other's last images run
 _MOST_CORES_PER_ACTOR = 16
@@ -147,9 +149,8 @@ class _Actor:
             _check_shared(shared)
             for digest, content in ray.get(graphs[0]).items():
                 store_for("/").write(str(paths[digest]), content)
-            self._scorer = Scorer(
-                dataclasses.replace(assignment, graphs=paths), device, resources["num_cpus"]
-            )
+            engine = Engine(open_backend(device, resources["num_cpus"]))
+            self._scorer = Scorer.beside(engine, dataclasses.replace(assignment, graphs=paths))
         except CnnregError as error:
             self._scorer = error
 

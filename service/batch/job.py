@@ -3,7 +3,7 @@
 import dataclasses
 import sqlite3
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -90,11 +90,11 @@ def score(request: Request, registry: Registry, watcher: Watcher | None = None) 
     )
 
 
-def _graphs(settings: Settings, versions: list[Version], registry: Registry) -> dict[str, Path]:
+def _graphs(settings: Settings, versions: Sequence[Version], registry: Registry) -> dict[str, Path]:
     return {
-        version.manifest.files[graph].sha256: registry.file(version, graph)
+        version.manifest.files[each.graph].sha256: registry.file(version, each.graph)
         for version in versions
-        for graph in protocols.input_sizes(protocols.choose(settings.tta, version.manifest, settings.scales))
+        for each in protocols.choose(settings.tta, version.manifest, settings.scales).passes
     }
 
 

@@ -1,6 +1,7 @@
 """What a command means, given the ledger: a new job, the rest of an old one, or a refusal."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,12 +10,11 @@ import msgspec
 from cnnreg.errors import ConflictError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.registry.references import members
 from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Settings
 from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.sources import as_text
 from cnnreg.service.inference import protocols
-from cnnreg.service.inference.classifier import check_ensemble
+from cnnreg.service.requests.ensemble import Ensemble
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class Request:
 
 class Plan(NamedTuple):
     job: Job
-    versions: list[Version]
+    versions: Sequence[Version]
     resumed: bool = False
 
 
@@ -78,7 +78,7 @@ def plan(request: Request, registry: Registry, output: Output) -> Plan:
         raise ConflictError(
             f"{output.name} holds other files; name a new folder, or pass --overwrite to share it"
         )
-    versions = _resolve(request.reference, registry)
+    versions = Ensemble.resolve(request.reference, registry.route).versions
     return Plan(
         _new_job(request.reference, _settings(request, versions), overwrite=request.overwrite), versions
     )
@@ -96,13 +96,7 @@ def _with_flags(job: Job, request: Request) -> Job:
     return msgspec.structs.replace(job, update=update, retry_errors=retry_errors)
 
 
-def _resolve(reference: str, registry: Registry) -> list[Version]:
-    versions = [registry.resolve(member) for member in members(reference)]
-    check_ensemble(versions)
-    return versions
-
-
-def _settings(request: Request, versions: list[Version]) -> Settings:
+def _settings(request: Request, versions: Sequence[Version]) -> Settings:
     manifests = [version.manifest for version in versions]
     wants_vectors = request.probabilities or request.features
     tta = request.tta or protocols.default_name(manifests, all_probabilities=wants_vectors)
@@ -121,10 +115,10 @@ def _settings(request: Request, versions: list[Version]) -> Settings:
     )
 
 
-def _compare(request: Request, registry: Registry, job: Job) -> tuple[list[Version], list[str]]:
+def _compare(request: Request, registry: Registry, job: Job) -> tuple[Sequence[Version], list[str]]:
     """The versions that the request means for this job, and the settings in which the two differ."""
     pinned = request.reference == job.reference
-    versions = _resolve(job.settings.model if pinned else request.reference, registry)
+    versions = Ensemble.resolve(job.settings.model if pinned else request.reference, registry.route).versions
     before, now = map(msgspec.structs.asdict, (job.settings, _settings(request, versions)))
     differences = [
         f"{'--' * (name not in ('model', 'source'))}{name} {_show(before[name])}, not {_show(now[name])}"

@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,8 +11,9 @@ from cnnreg.service.batch.sources import File, as_text
 from cnnreg.service.batch.storage import S3, store_for
 from cnnreg.service.batch.streams import ahead, batched, in_background
 from cnnreg.service.batch.units import Unit
+from cnnreg.service.requests.local import Chunk, chunked
 
-_BATCH_IMAGES, _BATCH_BYTES, _BATCHES_AHEAD = 32, 2 * 2**20, 32
+_CHUNKS_AHEAD = 4
 
 
 class Origin(NamedTuple):
@@ -25,54 +25,36 @@ class Origin(NamedTuple):
     member: int | None = None
 
 
-class Start(NamedTuple):
+class Place(NamedTuple):
+    """Where a chunk's images belong. A unit's last chunk is empty, and counts the files passed over."""
+
     unit: Unit
+    origins: list[Origin]
+    passed_over: int | None = None
 
 
-class End(NamedTuple):
-    passed_over: int
+Item = tuple[Origin, bytes | InputError]
 
 
-Content = bytes | InputError
-Item = tuple[Origin | Start | End, Content]
-# What a boundary has for content, so that it keeps its place on the way through a classifier.
-_NO_IMAGE = InputError()
+def read(units: Iterable[Unit], column: str | None, chunk_size: int) -> Generator[Chunk[Place]]:
+    """The images that each unit still lacks."""
+
+    def chunks() -> Generator[Chunk[Place]]:
+        for unit in units:
+            shard = Shard(path, column) if is_shard(path := unit.files[0].path) else None
+            for origins, contents in chunked(
+                _read_shard(shard, unit) if shard else _read_run(unit), chunk_size
+            ):
+                yield Chunk(Place(unit, origins), contents)
+            yield Chunk(Place(unit, [], shard.passed_over if shard else 0), [])
+
+    return in_background(chunks(), _CHUNKS_AHEAD)
 
 
-def read(units: Iterable[Unit], column: str | None) -> Generator[Item]:
-    """The images that each unit still lacks, between a `Start` and an `End`."""
-    items = chain.from_iterable(_read_unit(unit, column) for unit in units)
-    with closing(in_background(_batches(items), _BATCHES_AHEAD)) as batches:
-        for batch in batches:
-            yield from batch
-
-
-def _batches(items: Iterable[Item]) -> Generator[list[Item]]:
-    """Handing images between threads one by one would cost more than reading them."""
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        size += len(item[1]) if isinstance(item[1], bytes) else 0
-        if len(batch) == _BATCH_IMAGES or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _read_unit(unit: Unit, column: str | None) -> Iterator[Item]:
-    yield Start(unit), _NO_IMAGE
-    first = unit.files[0]
-    if is_shard(first.path):
-        shard = Shard(first.path, column)
-        yield from _read_shard(shard, unit)
-        yield End(shard.passed_over), _NO_IMAGE
-    else:
-        store = store_for(S3 if first.path.startswith(S3) else "/")
-        for images in ahead(
-            _read_files, batched(unit.files[unit.done :], store.files_per_read), store.readers
-        ):
-            yield from images
-        yield End(0), _NO_IMAGE
+def _read_run(unit: Unit) -> Iterator[Item]:
+    store = store_for(S3 if unit.files[0].path.startswith(S3) else "/")
+    groups = batched(unit.files[unit.done :], store.files_per_read)
+    return chain.from_iterable(ahead(_read_files, groups, store.readers))
 
 
 def _read_files(files: list[File]) -> list[Item]:

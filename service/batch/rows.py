@@ -1,28 +1,20 @@
 """The table that parts and outputs share: a record's fields, then what `--update` needs."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cnnreg.records import Record
 from cnnreg.service.batch.reading import Origin
-from cnnreg.service.inference.backend import Floats
+from cnnreg.service.inference.batches import Array, Results
 
 VECTORS = ("probabilities", "features")
 BOOKKEEPING = {"stamp": pa.string(), "shard": pa.string(), "member": pa.int64()}
 _PREDICTION = pa.struct({"index": pa.int32(), "label": pa.string(), "probability": pa.float32()})
+_TOP, _VECTOR = (pa.list_(pa.field("element", each)) for each in (_PREDICTION, pa.float32()))
 _REPETITIVE = ["model", "tta", "views", "top.list.element.index", "top.list.element.label", "error", "shard"]
-
-
-class Row(NamedTuple):
-    origin: Origin
-    record: Record
-    probabilities: Floats | None
-    features: Floats | None
 
 
 def schema(vectors: Sequence[str], untrained: bool) -> pa.Schema:
@@ -32,33 +24,51 @@ def schema(vectors: Sequence[str], untrained: bool) -> pa.Schema:
             "model": pa.string(),
             "tta": pa.string(),
             "views": pa.int32(),
-            "top": pa.list_(pa.field("element", _PREDICTION)),
+            "top": _TOP,
             "error": pa.string(),
             **({"untrained": pa.bool_()} if untrained else {}),
-            **dict.fromkeys(vectors, pa.list_(pa.field("element", pa.float32()))),
+            **dict.fromkeys(vectors, _VECTOR),
             **BOOKKEEPING,
         }
     )
 
 
-def to_table(rows: Sequence[Row], schema: pa.Schema) -> pa.Table:
-    origins, records = [row.origin for row in rows], [row.record for row in rows]
+class TableMaker:
+    """Rows from the engine's columns, without an object for each prediction."""
 
-    def column(name: str) -> object:
-        if name == "top":
-            return _predictions(records)
-        if name in VECTORS:
-            return [getattr(row, name) for row in rows]
-        return [getattr(holder, name) for holder in (origins if name in BOOKKEEPING else records)]
+    def __init__(self, schema: pa.Schema, model: str, tta: str, labels: Sequence[str]) -> None:
+        self._schema, self._labels = schema, pa.array(labels, pa.string())
+        constants = {"model": model, "tta": tta, "untrained": True}
+        self._constants = {name: pa.scalar(value) for name, value in constants.items()}
 
-    return pa.table({name: column(name) for name in schema.names}, schema)
+    def table(self, origins: Sequence[Origin], results: Results) -> pa.Table:
+        count, found, schema = len(origins), results.columns, self._schema
+        answered, views, errors = (
+            np.zeros(count, bool),
+            np.zeros(count, np.int32),
+            list[str | None]([None] * count),
+        )
+        answered[results.rows], views[results.rows] = True, found.get("views", 0)
+        for row, error in results.errors.items():
+            errors[row] = str(error)
+        before = np.concatenate([[0], answered.cumsum()]).astype(np.int32)
 
+        def flat(name: str, dtype: type) -> tuple[pa.Array, Array]:
+            """A column's values, and where each row's begin."""
+            values: Array = found.get(name, np.zeros((0, 0))).astype(dtype, copy=False)
+            return pa.array(values.ravel()), before * values.shape[1]
 
-def _predictions(records: Sequence[Record]) -> pa.Array:
-    flat = [prediction for record in records for prediction in record.top]
-    fields = [pa.array([getattr(each, field.name) for each in flat], field.type) for field in _PREDICTION]
-    offsets = np.fromiter(accumulate((len(record.top) for record in records), initial=0), np.int32)
-    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(fields, fields=list(_PREDICTION)))
+        (classes, offsets), (scores, _) = flat("classes", np.int32), flat("scores", np.float32)
+        top = pa.StructArray.from_arrays(
+            [classes, self._labels.take(classes), scores], fields=list(_PREDICTION)
+        )
+        columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
+        columns |= {name: pa.repeat(value, count) for name, value in self._constants.items()}
+        columns |= {"views": views, "error": errors, "top": pa.ListArray.from_arrays(offsets, top, _TOP)}
+        for name in set(VECTORS) & set(schema.names):
+            values, offsets = flat(name, np.float32)
+            columns[name] = pa.ListArray.from_arrays(offsets, values, _VECTOR, mask=pa.array(~answered))
+        return pa.table({name: columns[name] for name in schema.names}, schema)
 
 
 def parquet_writer(file: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:

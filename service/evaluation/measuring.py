@@ -14,12 +14,12 @@ from cnnreg.datasets import Sample, data_name, match_classes, open_dataset
 from cnnreg.datasets.seen import seen_by
 from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.registry import Registry, Version
-from cnnreg.registry.references import members
+from cnnreg.service.classifier import Classifier
 from cnnreg.service.evaluation.results import Answers, Comparison, Evaluation, Result
 from cnnreg.service.evaluation.statistics import interval, p_value
 from cnnreg.service.inference import protocols
-from cnnreg.service.inference.classifier import Classifier, check_ensemble
 from cnnreg.service.inference.devices import choose_devices
+from cnnreg.service.requests.ensemble import Ensemble
 
 Remark = Callable[[str], None]
 
@@ -65,7 +65,7 @@ def evaluate(
     remark: Remark = lambda _: None,
 ) -> Evaluation:
     """Measure `center` and each protocol in `tta`, which by default is the version's own."""
-    versions = tuple(registry.resolve(member) for member in members(reference))
+    versions = Ensemble.resolve(reference, registry.route).versions
     names = dict.fromkeys([BASELINE, *(tta or [protocols.default_name([v.manifest for v in versions])])])
     if scales and not any(name in protocols.TAKE_SCALES for name in names):
         raise UsageError(f"--scales needs --tta {' or --tta '.join(protocols.TAKE_SCALES)}")
@@ -132,8 +132,7 @@ def compare(
 
 
 def _try(registry: Registry, methods: Sequence[_Method], data: Path, device: str, remark: Remark) -> _Trial:
-    versions = list(dict.fromkeys(version for method in methods for version in method.versions))
-    check_ensemble(versions)
+    versions = Ensemble.of(list(dict.fromkeys(each for m in methods for each in m.versions))).versions
     for method in methods:  # refuse the last protocol before running the first
         for version in method.versions:
             protocols.choose(method.tta, version.manifest, method.scales)
@@ -171,15 +170,14 @@ def _answer(classifier: Classifier, samples: Sequence[Sample], failures: dict[in
     confidence, views = np.zeros(count, np.float32), np.zeros(count, np.intp)
     list(classifier.scores([_content(samples[0])]))  # the first run sets the graph up, and is not timed
     started = time.perf_counter()
-    outcomes = classifier.scores(map(_content, samples))
+    outcomes = classifier.scores(map(_content, samples), _TOP)
     for row, outcome in enumerate(tqdm(outcomes, classifier.tta, count, False, unit=" images", disable=None)):
         if isinstance(outcome, InputError):
             failures.setdefault(row, f"{samples[row].source}: {outcome}")
         elif isinstance(outcome, CnnregError):  # leaving it out would flatter the model
             raise CnnregError(f"{classifier.name} failed on {samples[row].source}: {outcome}")
         else:
-            guesses[row] = np.argsort(-outcome.probabilities, kind="stable")[:_TOP]
-            confidence[row], views[row] = outcome.probabilities[guesses[row, 0]], outcome.views
+            guesses[row], confidence[row], views[row] = outcome.classes, outcome.scores[0], outcome.views
     return Answers(guesses, confidence, views, int((views > 0).sum()) / (time.perf_counter() - started))
 
 

@@ -1,1 +1,1 @@
-"""The one way from encoded images to scores: decode, resize, cut views, batch, run, reduce."""
+"""The engine and its back ends: from a batch of images to arrays of scores, on one device."""

@@ -2,20 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple, Protocol
 
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
-from cnnreg.images import Header
-from cnnreg.service.inference.batcher import Station
-from cnnreg.service.inference.views import Size, View
+from cnnreg.service.inference.batcher import BatchTarget
+from cnnreg.service.inference.batches import Array, ImageBatch, Mask
+from cnnreg.service.inference.views import Ints, Size
 
-Pixels = NDArray[np.uint8]
-Floats = NDArray[np.float32]
-# A decoded image, in whatever form the device cuts views from.
-Source = Any
+# Decoded images, as an array of whatever the device cuts views from. An entry keeps its pixels alive.
+Sources = Array
 
 
 class OutOfMemoryError(OverloadedError):
@@ -26,53 +21,67 @@ class DeviceFaultError(UnavailableError):
     """The device can't be trusted again in this process."""
 
 
-class Order(NamedTuple):
-    """An image, encoded or as upright pixels, and the sizes that its views are cut from."""
-
-    image: Header | Pixels
-    canvases: Collection[Size]
-
-    @property
-    def largest_scale(self) -> int:
-        return max(min(canvas) for canvas in self.canvases)
+class GraphFile(NamedTuple):
+    path: Path
+    digest: str  # the file's SHA-256
+    crop: int  # a side that its input can have
+    fixed_size: bool = False
+    integer: bool = False
 
 
-class Decoder(Station, Protocol):
-    def full_size_pixels(self, order: Order) -> int:
-        """What it holds if it can't decode at reduced size, else zero."""
+class Decoder(BatchTarget, Protocol):
+    full_size: bool  # whether it keeps images at their own size, rather than at their canvases'
 
-    def decode(self, orders: Sequence[Order]) -> Sequence[Source | CnnregError]: ...
+    def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
+        """Which images suit it, given the pixels that Pillow would hold for each."""
+
+    def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        """Decode for views on these canvases, [images, canvases, 2]. Errors are by position."""
 
 
-class Lane(Station, Protocol):
+class GraphRunner(BatchTarget, Protocol):
     """Runs one graph on batches of views of one size."""
 
-    def run(self, views: Sequence[tuple[Source, View]], outputs: Sequence[str]) -> Sequence[Floats]: ...
+    def run(self, sources: Sources, views: Ints, outputs: Sequence[str]) -> Sequence[Array]:
+        """Cut each view from the source beside it, and return each output with a row for each view."""
 
 
 class Network(Protocol):
     """One graph on one device."""
 
-    outputs: Collection[str]
+    @property
+    def outputs(self) -> Collection[str]:
+        """The graph's, once it has a runner."""
 
-    def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
-        """A lane for each size, ready to run. All slow preparation happens here, not under traffic."""
+    @property
+    def size(self) -> int:
+        """Bytes, of every copy of the graph that is loaded."""
 
-    def lane_for_any_size(self) -> Lane: ...
+    def runners(self, sizes: Collection[Size]) -> Mapping[Size, GraphRunner]:
+        """A runner for each size, ready to run. All slow preparation happens here, not under traffic."""
 
-    def run_tensors(
-        self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
-    ) -> Sequence[NDArray[Any]]:
+    def runner_for_any_size(self) -> GraphRunner: ...
+
+    def run_tensors(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
         """Run the graph as it is, on the caller's own tensors."""
+
+
+class Capacity(NamedTuple):
+    """How much work suits a device."""
+
+    window: int  # images in flight that keep it busy
+    pixels: int  # decoded pixels that it holds at once
+    queue: int  # views that may wait for it
 
 
 class Backend(Protocol):
     description: str
+    capacity: Capacity
     decode_threads: int
     network_threads: int
-    window: int  # images in flight that keep the device busy
-    pixel_budget: int  # decoded pixels held at once
 
-    def decoder_for(self, image: Header | Pixels) -> Decoder: ...
+    @property
+    def decoders(self) -> Sequence[Decoder]:
+        """An image goes to the first that accepts it. The last accepts all."""
 
-    def open(self, graph: Path, *, fixed_size: bool, integer: bool) -> Network: ...
+    def open(self, graph: GraphFile) -> Network: ...

@@ -1,4 +1,4 @@
-"""Gathers work of one kind into batches, across callers, and shares the workers fairly."""
+"""Gathers work of one kind into batches, across callers, and shares the threads fairly."""
 
 import heapq
 import itertools
@@ -11,7 +11,7 @@ from cnnreg.errors import ConflictError
 CLOSED = "the engine is closed; read its answers before leaving the `with` block"
 
 
-class Station(Protocol):
+class BatchTarget(Protocol):
     """Somewhere that batches run."""
 
     depth: int  # how many batches it takes at once
@@ -23,59 +23,83 @@ class Station(Protocol):
         """
 
 
-class Item(Protocol):
+class Work:
+    """Consecutive items of one caller. Only work of one target and kind shares a batch."""
+
+    def __init__(self, target: BatchTarget, kind: Hashable, count: int, cost: float) -> None:
+        self.target, self.kind, self.count = target, kind, count
+        self.cost = cost  # of each item, in its caller's turn
+        self.taken = 0
+
     @property
-    def abandoned(self) -> bool: ...
+    def abandoned(self) -> bool:
+        return False
+
+    def reserve(self, count: int) -> int:
+        """Reserve what the next `count` items need, or as many as can start. After zero, call `wake`."""
+        return count
 
 
-StationT = TypeVar("StationT", bound=Station)
-ItemT = TypeVar("ItemT", bound=Item)
+WorkT = TypeVar("WorkT", bound=Work)
 
 
 class Turn:
     """One caller's place in the queue."""
 
-    last_finish = 0
+    last_finish = 0.0
 
 
-class Batcher(Generic[StationT, ItemT]):
+class _Queue(Generic[WorkT]):
+    def __init__(self) -> None:
+        self.heap: list[tuple[float, int, WorkT]] = []  # by when each one's next item would finish
+        self.waiting = 0
+
+
+class Batcher(Generic[WorkT]):
     """Self-clocked fair queueing: a caller's items line up in order, and callers take turns.
 
-    No timer waits for a batch to fill. A free worker takes what is there, so batches grow with the load.
+    No timer waits for a batch to fill. A free thread takes what is there, so batches grow with the load.
+    `run` gets a batch as a slice of the items of each piece of work.
     """
 
-    def __init__(self, name: str, threads: int, run: Callable[[StationT, list[ItemT]], None]) -> None:
+    def __init__(self, name: str, threads: int, run: Callable[[dict[WorkT, slice]], None]) -> None:
         self._run = run
-        self._queues: dict[tuple[StationT, Hashable], list[tuple[int, int, ItemT]]] = {}
-        self._running: dict[StationT, list[int]] = {}
-        self._clock = 0
+        self._queues: dict[tuple[BatchTarget, Hashable], _Queue[WorkT]] = {}
+        self._running: dict[BatchTarget, list[int]] = {}
+        self._clock = 0.0
         self._arrivals = itertools.count()
         # Entered as a plain lock: Ctrl-C can land inside a condition's `__enter__` and leave it held.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._closed = False
+        self._closed = self._blocked = False
         self._threads = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
 
-    def put(self, turn: Turn, entries: Iterable[tuple[StationT, Hashable, int, ItemT]]) -> None:
-        """Queue (station, kind, cost, item) entries. Only items of one station and kind share a batch."""
+    def put(self, turn: Turn, works: Iterable[WorkT]) -> None:
         with self._lock:
             if self._closed:
                 raise ConflictError(CLOSED)
-            finish = max(self._clock, turn.last_finish)
-            for station, kind, cost, item in entries:
-                finish += cost
-                queue = self._queues.setdefault((station, kind), [])
-                heapq.heappush(queue, (finish, next(self._arrivals), item))
-            turn.last_finish = finish
+            for work in works:
+                start = max(self._clock, turn.last_finish)
+                turn.last_finish = start + work.count * work.cost
+                queue = self._queues.setdefault((work.target, work.kind), _Queue())
+                heapq.heappush(queue.heap, (start + work.cost, next(self._arrivals), work))
+                queue.waiting += work.count
             self._changed.notify()
 
-    def close(self) -> list[ItemT]:
+    def wake(self) -> None:
+        """Try again any work that could reserve nothing."""
+        with self._lock:
+            if self._blocked:
+                self._blocked = False
+                self._changed.notify()
+
+    def close(self) -> list[WorkT]:
         """Let running batches end, and hand back the rest."""
         with self._lock:
             self._closed = True
-            dropped = [item for queue in self._queues.values() for *_, item in queue]
+            dropped = [work for queue in self._queues.values() for *_, work in queue.heap]
             self._queues.clear()
             self._changed.notify_all()
         for thread in self._threads:
@@ -88,45 +112,59 @@ class Batcher(Generic[StationT, ItemT]):
 
     def _run_one_batch(self) -> bool:
         with self._lock:
-            while not (taken := self._take()):
+            while not (batch := self._take()):
                 if self._closed:
                     return False
                 self._changed.wait()
-            if self._queues:
+            target, size = next(iter(batch)).target, sum(span.stop - span.start for span in batch.values())
+            self._running.setdefault(target, []).append(size)
+            if any(len(self._running.get(other, ())) < other.depth for other, _ in self._queues):
                 self._changed.notify()
-        station, batch = taken
         try:
-            self._run(station, batch)
+            self._run(batch)
         finally:
             with self._lock:
-                self._running[station].remove(len(batch))
-                if not self._running[station]:
-                    del self._running[station]
+                self._running[target].remove(size)
+                if not self._running[target]:
+                    del self._running[target]
         return True
 
-    def _take(self) -> tuple[StationT, list[ItemT]] | None:
-        while turn := self._next_up():
-            key, size = turn
-            station, queue, batch = key[0], self._queues[key], list[ItemT]()
-            while queue and len(batch) < size:
-                finish, _, item = heapq.heappop(queue)
-                if not item.abandoned:
-                    self._clock = max(self._clock, finish)
-                    batch.append(item)
-            if not queue:
+    def _take(self) -> dict[WorkT, slice]:
+        """A batch from the earliest queue that can start. None overtakes one that its target holds back."""
+        held: set[BatchTarget] = set()
+        for key, queue in sorted(self._queues.items(), key=lambda each: each[1].heap[0][:2]):
+            target, running = key[0], self._running.get(key[0], ())
+            free = target not in held and len(running) < target.depth
+            if not (free and (size := target.batch_size(queue.waiting, running))):
+                held.add(target)
+                continue
+            batch = self._fill(queue, size)
+            if not queue.heap:
                 del self._queues[key]
             if batch:
-                self._running.setdefault(station, []).append(len(batch))
-                return station, batch
-        return None
+                return batch
+        return {}
 
-    def _next_up(self) -> tuple[tuple[StationT, Hashable], int] | None:
-        """The earliest queue that can start, and how many to take. None overtakes another at its station."""
-        passed: set[StationT] = set()
-        for key, queue in sorted(self._queues.items(), key=lambda each: each[1][0][:2]):
-            station, running = key[0], self._running.get(key[0], ())
-            free = station not in passed and len(running) < station.depth
-            if free and (size := station.batch_size(len(queue), running)):
-                return key, size
-            passed.add(station)
-        return None
+    def _fill(self, queue: _Queue[WorkT], size: int) -> dict[WorkT, slice]:
+        """Take items in turn, but an even share at a time, so that a large batch takes few steps."""
+        heap, batch, blocked = queue.heap, dict[WorkT, slice](), []
+        share = size // len(heap)
+        while heap and size:
+            finish, arrival, work = entry = heapq.heappop(heap)
+            left = work.count - work.taken
+            if work.abandoned:
+                queue.waiting -= left
+                continue
+            in_turn = int((heap[0][0] - finish) / work.cost) + 1 if heap else size
+            if not (count := work.reserve(min(size, left, max(share, in_turn)))):
+                blocked.append(entry)
+                continue
+            batch[work] = slice(batch[work].start if work in batch else work.taken, work.taken + count)
+            work.taken, queue.waiting, size = work.taken + count, queue.waiting - count, size - count
+            self._clock = max(self._clock, finish + (count - 1) * work.cost)
+            if count < left:
+                heapq.heappush(heap, (finish + count * work.cost, arrival, work))
+        for entry in blocked:
+            self._blocked = True
+            heapq.heappush(heap, entry)
+        return batch

@@ -1,67 +1,103 @@
 """The CPU back end: Pillow for pixels, ONNX Runtime's CPU provider for networks."""
 
+import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from cnnreg.errors import CnnregError
-from cnnreg.images import Header, read_image
-from cnnreg.service.inference.backend import Decoder, Floats, Lane, Network, Order, Pixels
-from cnnreg.service.inference.cpu_sessions import Cores, Sessions
-from cnnreg.service.inference.views import Size, View
+from cnnreg.images import read_image
+from cnnreg.service.inference import prepared
+from cnnreg.service.inference.backend import Capacity, GraphFile, GraphRunner, Network, Sources
+from cnnreg.service.inference.batches import KIND, PIXELS, Array, ImageBatch, Mask, Pixels
+from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
+from cnnreg.service.inference.views import MIRROR, SIZE, Ints, Size
 
-Canvases = Mapping[Size, Pixels]
+log = logging.getLogger(__name__)
+
+Canvases = Mapping[tuple[int, int], Pixels]
 
 # Larger batches keep other callers waiting. Whole images' also fall out of the cache.
 CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 2 * 224 * 224
 MAX_BATCH = 64
+# Up to this many pixels, handing an image to a thread costs more than decoding it, so thumbnails go together.
+THUMBNAIL_PIXELS = 128 * 128
+# Larger images take long to decode, and leave one thread to the others.
+PHOTO_PIXELS = 4_000_000
+_SMALLEST_TO_REWRITE = 2**18  # bytes; a smaller graph has no layers that would repay a process
 
 
-def resize_on_cpu(order: Order) -> Canvases | CnnregError:
-    image, canvases = order
-    if not isinstance(image, Header):
-        return {size: _resized(image, size) for size in canvases}
-    try:
-        picture = read_image(image, order.largest_scale)
-        return {size: picture.resized(size.width, size.height) for size in canvases}
-    except CnnregError as error:
-        return error
+class Cores:
+    """Counts the threads at work inside its `with` blocks."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self._busy = count, list[None]()
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._busy) >= self.count // 2
+
+    @property
+    def all_busy(self) -> bool:
+        return len(self._busy) >= self.count
+
+    def __enter__(self) -> None:
+        self._busy.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self._busy.pop()
 
 
-def _resized(pixels: Pixels, size: Size) -> Pixels:
-    if pixels.shape[:2] == size:
+def resize_on_cpu(data: Any, kind: int, sizes: Iterable[Sequence[int]]) -> Canvases:
+    """A file or pixels, upright and in sRGB, at each of some sizes."""
+    wanted = {(height, width) for height, width in sizes}
+    if kind == PIXELS:
+        return {size: _resized(data, *size) for size in wanted}
+    picture = read_image(bytes(data), max(map(min, wanted)))
+    return {(height, width): picture.resized(width, height) for height, width in wanted}
+
+
+def _resized(pixels: Pixels, height: int, width: int) -> Pixels:
+    if pixels.shape[:2] == (height, width):
         return pixels
-    return np.asarray(Image.fromarray(pixels).resize((size.width, size.height), Image.Resampling.BILINEAR))
-
-
-def cut(canvases: Canvases, view: View) -> Pixels:
-    window = canvases[view.canvas][
-        view.top : view.top + view.size.height, view.left : view.left + view.size.width
-    ]
-    return window[:, ::-1] if view.mirror else window
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
 class PillowDecoder:
-    def __init__(self, cores: Cores) -> None:
-        self._cores, self.depth = cores, cores.count
+    full_size = False
+
+    def __init__(self, cores: Cores, most_pixels: float, capacity: int = 1) -> None:
+        self._cores, self._most_pixels, self._capacity = cores, most_pixels, capacity
+        self.depth = cores.count if capacity == 1 else 1  # threads would only fight for the interpreter
+
+    def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
+        return pixels <= self._most_pixels
 
     def batch_size(self, waiting: int, running: Sequence[int]) -> int:
-        return 1
+        return min(waiting, self._capacity)
 
-    def full_size_pixels(self, order: Order) -> int:
-        return 0
-
-    def decode(self, orders: Sequence[Order]) -> Sequence[Any]:
+    def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        sources, errors = np.empty(len(canvases), object), {}
+        each = zip(images.data, images.headers[:, KIND].tolist(), canvases.tolist(), strict=True)
         with self._cores:
-            return [resize_on_cpu(order) for order in orders]
+            for place, image in enumerate(each):
+                try:
+                    sources[place] = resize_on_cpu(*image)
+                except CnnregError as error:
+                    errors[place] = error
+        return sources, errors
 
 
-class CpuLane:
+def pillow_decoders(cores: Cores) -> list[PillowDecoder]:
+    """One for each class of size. Together they need one thread more than there are cores."""
+    thumbnails = PillowDecoder(cores, THUMBNAIL_PIXELS, MAX_BATCH)
+    return [thumbnails, PillowDecoder(cores, PHOTO_PIXELS), PillowDecoder(cores, math.inf)]
+
+
+class CpuRunner:
     def __init__(self, network: "CpuNetwork", capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
 
@@ -72,42 +108,62 @@ class CpuLane:
         shares = waiting / (self.depth - len(running)), (waiting + sum(running)) / self.depth
         return min(self._capacity, math.ceil(min(shares)))
 
-    def run(self, views: Sequence[tuple[Canvases, View]], outputs: Sequence[str]) -> Sequence[Floats]:
-        pixels = np.stack([cut(canvases, view) for canvases, view in views])
+    def run(self, sources: Sources, views: Ints, outputs: Sequence[str]) -> Sequence[Array]:
+        batch = np.empty((len(views), *views[0, SIZE], 3), np.uint8)
+        for pixels, canvases, view in zip(batch, sources, views[:, MIRROR:].tolist(), strict=True):
+            mirror, *canvas, top, left, height, width = view
+            window = canvases[tuple(canvas)][top : top + height, left : left + width]
+            pixels[...] = window[:, ::-1] if mirror else window
         # A share of several views means that the other cores have theirs.
-        return self._network.sessions.run(outputs, {"pixels": pixels}, crowded=len(views) > 1)
+        return self._network.run_tensors({"pixels": batch}, outputs, crowded=len(views) > 1)
 
 
 class CpuNetwork:
-    def __init__(self, graph: Path, cores: Cores, *, fixed_size: bool) -> None:
-        self.sessions, self.cores = Sessions(graph, cores, fixed_size=fixed_size), cores
-        self._batch_pixels = CROP_BATCH_PIXELS if fixed_size else WHOLE_IMAGE_BATCH_PIXELS
-        self.outputs: Collection[str] = [output.name for output in self.sessions.spread.get_outputs()]
+    """Two sessions: one spreads a lone batch over all cores, and in the other each core runs its own."""
 
-    def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
+    def __init__(self, graph: GraphFile, cores: Cores, *, for_load: bool) -> None:
+        self.cores, self.size = cores, graph.path.stat().st_size
+        self._batch_pixels = CROP_BATCH_PIXELS if graph.fixed_size else WHOLE_IMAGE_BATCH_PIXELS
+        self._spread = self._one_core = open_session(graph.path, CPU_PROVIDER, {}, cores.count)
+        self.outputs: Collection[str] = [output.name for output in self._spread.get_outputs()]
+        if for_load and ((rewritten := self._rewritten(graph)) or cores.count > 1):
+            path, size = rewritten or (graph.path, self.size)
+            self._one_core = open_session(path, CPU_PROVIDER, {}, 1, keep_memory=graph.fixed_size)
+            self.size += size
+
+    def runners(self, sizes: Collection[Size]) -> Mapping[Size, GraphRunner]:
         capacities = {size: min(MAX_BATCH, max(1, self._batch_pixels // size.area)) for size in sizes}
-        return {size: CpuLane(self, capacity, self.cores.count) for size, capacity in capacities.items()}
+        return {size: CpuRunner(self, capacity, self.cores.count) for size, capacity in capacities.items()}
 
-    def lane_for_any_size(self) -> Lane:
-        return CpuLane(self, capacity=1, depth=1)
+    def runner_for_any_size(self) -> GraphRunner:
+        return CpuRunner(self, capacity=1, depth=1)
 
     def run_tensors(
-        self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
-    ) -> Sequence[NDArray[Any]]:
-        return self.sessions.run(outputs, inputs)
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], *, crowded: bool = False
+    ) -> Sequence[Array]:
+        session = self._one_core if crowded or self.cores.crowded else self._spread
+        with self.cores:
+            return session.run(outputs, inputs)  # type: ignore[no-any-return]
+
+    def _rewritten(self, graph: GraphFile) -> prepared.PreparedGraph | None:
+        if graph.integer or self.size < _SMALLEST_TO_REWRITE:
+            return None
+        try:
+            return prepared.get(graph, prepared.FOR_CPU)
+        except CnnregError as error:
+            log.warning("%s; it runs more slowly under load", error)
+            return None
 
 
 class CpuBackend:
-    def __init__(self, cores: int) -> None:
+    """Without `for_load`, graphs get no second session: they open sooner, and suit a few images."""
+
+    def __init__(self, cores: int, *, for_load: bool = True) -> None:
         self.description = f"cpu ({cores} {'core' if cores == 1 else 'cores'})"
-        self.decode_threads = self.network_threads = cores
-        self.window = 32 * cores
-        self.pixel_budget = 64_000_000 * cores
-        self._cores = Cores(cores)
-        self._decoder = PillowDecoder(self._cores)
+        self.capacity = Capacity(window=128 * cores, pixels=64_000_000 * cores, queue=2048 * cores)
+        self.decode_threads, self.network_threads = cores + 1, cores
+        self._cores, self._for_load = Cores(cores), for_load
+        self.decoders = pillow_decoders(self._cores)
 
-    def decoder_for(self, image: Header | Pixels) -> Decoder:
-        return self._decoder
-
-    def open(self, graph: Path, *, fixed_size: bool, integer: bool) -> Network:
-        return CpuNetwork(graph, self._cores, fixed_size=fixed_size)
+    def open(self, graph: GraphFile) -> Network:
+        return CpuNetwork(graph, self._cores, for_load=self._for_load)

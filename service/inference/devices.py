@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,18 +37,24 @@ def choose_devices(option: str = "auto") -> list[str]:
     return chosen
 
 
-def open_backend(device: str = "auto", cores: int | None = None) -> Backend:
-    """The first device that the option names."""
+def open_backend(
+    device: str = "auto",
+    cores: int | None = None,
+    *,
+    for_load: bool = True,
+    on_fallback: Callable[[int], None] = lambda _: None,
+) -> Backend:
+    """The first device that the option names. Turn `for_load` off for a few images: graphs open sooner."""
     kind, _, index = choose_devices(device)[0].partition(":")
     cores = cores or usable_cores()
     if kind == "cpu":
         from cnnreg.service.inference.cpu import CpuBackend
 
-        return CpuBackend(cores)
+        return CpuBackend(cores, for_load=for_load)
     try:
         from cnnreg.service.inference.cuda.backend import CudaBackend
 
-        return CudaBackend(int(index), cores)
+        return CudaBackend(int(index), cores, on_fallback)
     except Exception as error:
         raise _unusable(error) from error
 
@@ -61,9 +68,9 @@ def _gpu_is_present() -> bool:
 
 def _count_gpus() -> int:
     try:
-        from cupy.cuda import runtime
+        import cupy
 
-        return int(runtime.getDeviceCount())
+        return int(cupy.cuda.runtime.getDeviceCount())
     except Exception as error:
         raise _unusable(error) from error
 

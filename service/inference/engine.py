@@ -1,52 +1,40 @@
-"""The one executor: it decodes images, and runs the views that their programs ask for."""
+"""The engine: one for each device. Every step takes and gives arrays for a whole batch.
 
-import logging
-import threading
+1. `submit` sorts a batch's images among the back end's decoders, and queues them.
+2. A decode thread takes images of any callers, in turn and within the pixel budget, and decodes them.
+   Each job's reducer then gives its images' first views, which are queued by graph and size.
+3. A network thread takes views of any callers, in turn, and has the back end cut and run them.
+4. Each job's reducer adds up the outputs. Images that are undecided go back to 3, and the rest are delivered.
+"""
+
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from cnnreg.errors import CnnregError, ConflictError
-from cnnreg.images import Header
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.service.inference.backend import (
-    Backend,
-    Decoder,
-    Floats,
-    Lane,
-    Network,
-    Order,
-    OutOfMemoryError,
-    Pixels,
-    Source,
-)
-from cnnreg.service.inference.batcher import CLOSED, Batcher, Turn
-from cnnreg.service.inference.views import View
+from cnnreg.service.inference.backend import Backend, Decoder, DeviceFaultError, GraphFile, Network, Sources
+from cnnreg.service.inference.batcher import CLOSED, Batcher, BatchTarget, Turn, Work
+from cnnreg.service.inference.batches import DECODED, KIND, TENSOR, Array, ImageBatch, Results
+from cnnreg.service.inference.budget import Caller, PixelBudget
+from cnnreg.service.inference.jobs import Job, Reducer, ViewSet, explained
+from cnnreg.service.inference.views import HEIGHT, IMAGE, WIDTH, Ints
 
-log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 # Gives the checked local path of one of a version's files, as `Registry.file` does.
 Files = Callable[[Version, str], Path]
+Output = TypeVar("Output")
 
-
-class Run(NamedTuple):
-    """One view through one network."""
-
-    model: str
-    lane: Lane
-    view: View
-    outputs: tuple[str, ...]
-
-
-# Yields the runs that it needs next, is sent each one's outputs, and returns its result.
-Program = Generator[Sequence[Run], Sequence[Sequence[Floats]], Result]
+# The columns of a decode table, after IMAGE: the pixels that an image holds while it decodes, and afterwards.
+_PEAK, _KEPT = 1, 2
+# A JPEG is reduced until its sides are under four times its largest canvas's.
+_DECODED_PER_CANVAS_PIXEL = 16
 
 
 class Observer:
@@ -56,56 +44,43 @@ class Observer:
         """A batch passed the stage `decode` or `network`. `model` and `waited` are its first item's."""
 
 
-class Task(Generic[Result]):
-    """One image on its way through a program. Cancelling `future` drops the work that remains."""
+class _JobWork(Work):
+    """The rows of a table whose first column names an image of a job."""
 
-    def __init__(self, image: Header | Pixels, program: Program[Result]) -> None:
-        self.future: Future[Result] = Future()
-        self.program = program
-        # Later runs may use only the canvases of these, as a CPU keeps nothing else.
-        self.runs = next(program)
-        self.order = Order(image, {run.view.canvas for run in self.runs})
-        self.pixels = _pixels_held(self.order)
-        self.turn = Turn()
-        self.queued = 0.0
-        self._outputs: dict[int, Sequence[Floats]] = {}
-        self._lock = threading.Lock()
+    def __init__(
+        self, job: Job, model: str, table: Ints, target: BatchTarget, kind: Any, cost: float
+    ) -> None:
+        super().__init__(target, kind, len(table), cost / job.caller.calls)
+        self.job, self.model, self.table, self.queued = job, model, table, time.perf_counter()
 
     @property
     def abandoned(self) -> bool:
-        return self.future.done()
-
-    def fail(self, error: CnnregError) -> None:
-        with suppress(InvalidStateError):
-            self.future.set_exception(error)
-
-    def accept(self, place: int, outputs: Sequence[Floats]) -> bool:
-        """Take one run's outputs. True when they were the last, and the program has asked for more."""
-        with self._lock:
-            self._outputs[place] = outputs
-            if len(self._outputs) < len(self.runs):
-                return False
-        ordered = [self._outputs.pop(place) for place in range(len(self.runs))]
-        try:
-            self.runs = self.program.send(ordered)
-        except StopIteration as end:
-            with suppress(InvalidStateError):
-                self.future.set_result(end.value)
-        except CnnregError as error:
-            self.fail(error)
-        return not self.abandoned
+        return not self.job.left
 
 
-@dataclass(slots=True)
-class _Slot:
-    task: Task[Any]
-    source: Source  # here and not on the task, so that pixels go with an image's last view
-    place: int
-    run: Run
+class _DecodeWork(_JobWork):
+    def __init__(self, job: Job, table: Ints, decoder: Decoder) -> None:
+        canvases, cost = job.reducer.canvases.shape[1], int(table[:, _PEAK].sum()) / len(table)
+        super().__init__(job, job.reducer.model, table, decoder, canvases, cost)
 
-    @property
-    def abandoned(self) -> bool:
-        return self.task.abandoned
+    def reserve(self, count: int) -> int:
+        table = self.table[self.taken : self.taken + count]
+        return self.job.charges.reserve(table[:, IMAGE], table[:, _PEAK])
+
+
+class _NetworkWork(_JobWork):
+    def __init__(self, job: Job, views: ViewSet) -> None:
+        area = int(views.table[0, HEIGHT] * views.table[0, WIDTH])
+        super().__init__(job, views.model, views.table, views.runner, views.outputs, area)
+        self.views = views
+
+
+class _Part(NamedTuple):
+    """One job's share of a batch."""
+
+    work: _JobWork
+    table: Ints
+    sources: Sources | None
 
 
 class Engine:
@@ -115,36 +90,54 @@ class Engine:
         self.backend = backend
         self._observer = observer or Observer()
         self._networks: WeakValueDictionary[str, Network] = WeakValueDictionary()
-        self._pixels = _Budget(backend.pixel_budget)
-        self._decoding = Batcher("decode", backend.decode_threads, self._decode)
-        self._running = Batcher("network", backend.network_threads, self._run)
+        self._decoding = Batcher[_JobWork]("decode", backend.decode_threads, self._step)
+        self._running = Batcher[_JobWork]("network", backend.network_threads, self._step)
+        self._budget = PixelBudget(backend.capacity.pixels, self._decoding.wake)
 
     def network(self, version: Version, graph: str, files: Files) -> Network:
         """The loaded graph. It stays loaded for as long as anything refers to it."""
-        digest = version.manifest.files[graph].sha256
-        network = self._networks.get(digest)
-        if network is None:
-            imported = version.manifest.details.get("import", {})
-            integer = version.manifest.origin.kind == "quantized" or imported.get("integer", False)
-            opened = self.backend.open(files(version, graph), fixed_size=graph == CLASSIFIER, integer=integer)
+        manifest = version.manifest
+        digest = manifest.files[graph].sha256
+        if (network := self._networks.get(digest)) is None:
+            imported = manifest.details.get("import", {})
+            integer = manifest.origin.kind == "quantized" or imported.get("integer", False)
+            path, crop = files(version, graph), manifest.preprocessing.crop
+            opened = self.backend.open(GraphFile(path, digest, crop, graph == CLASSIFIER, integer))
             network = self._networks.setdefault(digest, opened)
         return network
 
-    def submit(self, tasks: Iterable[Task[Any]], caller: "Caller | None" = None) -> None:
-        """Start tasks. Those of one caller share one turn."""
-        caller = caller or Caller()
-        entries = []
-        for task in tasks:
-            task.turn, task.queued = caller.running, time.perf_counter()
-            decoder = self.backend.decoder_for(task.order.image)
-            task.pixels = max(task.pixels, decoder.full_size_pixels(task.order))
-            entries.append((decoder, None, task.pixels, task))
-        self._decoding.put(caller.decoding, entries)
+    def submit(
+        self, images: ImageBatch, reducer: Reducer, caller: Caller, deliver: Callable[[Results], None]
+    ) -> Job:
+        """Start a batch. All the batches of one caller share one turn."""
+        job = Job(images, reducer, caller, deliver, self._budget)
+        if reducer.refused:
+            _fail(job, reducer.refused)
+        if images.headers[0, KIND] == TENSOR:  # there is nothing to decode
+            rows = np.arange(len(images.data))
+            self._queue(job, job.decoded(rows, np.fromiter(images.data, object)), caller.running)
+        else:
+            self._decoding.put(caller.decoding, list(self._sort_by_decoder(job)))
+        return job
+
+    def run(self, images: ImageBatch, reducer: Reducer) -> dict[str, Array]:
+        """Wait for a batch, and return its columns in order. Any image's error is raised."""
+        arrivals, parts = SimpleQueue[Results](), list[Results]()
+        job = self.submit(images, reducer, Caller(), arrivals.put)
+        try:
+            while not (parts and parts[-1].last):
+                parts.append(arrivals.get())
+                for error in parts[-1].errors.values():
+                    raise error
+        finally:
+            job.cancel()
+        parts = [part for part in parts if part.columns]
+        order = np.concatenate([part.rows for part in parts]).argsort()
+        return {name: _joined([part.columns[name] for part in parts])[order] for name in parts[0].columns}
 
     def close(self) -> None:
-        self._pixels.lift()
-        dropped = self._decoding.close() + [slot.task for slot in self._running.close()]
-        _fail(dropped, ConflictError(CLOSED))
+        for job in {work.job for batcher in (self._decoding, self._running) for work in batcher.close()}:
+            _fail(job, dict.fromkeys(range(len(job.images.data)), ConflictError(CLOSED)))
 
     def __enter__(self) -> Self:
         return self
@@ -152,93 +145,110 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _decode(self, decoder: Decoder, tasks: list[Task[Any]]) -> None:
-        self._pixels.take(sum(task.pixels for task in tasks))
-        for task in tasks:
-            task.future.add_done_callback(self._pixels.refund(task.pixels))
+    def _sort_by_decoder(self, job: Job) -> Iterator[_DecodeWork]:
+        images, areas, canvases = job.images, job.images.areas, job.reducer.canvases.prod(axis=2)
+        reduced = np.maximum(_DECODED_PER_CANVAS_PIXEL * canvases.max(axis=1), images.headers[:, DECODED])
+        kept = canvases.sum(axis=1)
+        peak, left = np.minimum(reduced, areas) + kept, np.ones(len(areas), bool)
+        for decoder in self.backend.decoders:
+            (rows,) = (left & decoder.accepts(images, peak)).nonzero()
+            if len(rows):
+                pixels = (areas[rows],) * 2 if decoder.full_size else (peak[rows], kept[rows])
+                yield _DecodeWork(job, np.array([rows, *pixels]).T, decoder)
+                left[rows] = False
+                if not left.any():
+                    return
+
+    def _queue(self, job: Job, view_sets: Sequence[ViewSet], turn: Turn) -> None:
+        if view_sets:
+            self._running.put(turn, [_NetworkWork(job, views) for views in view_sets])
+
+    def _step(self, batch: dict[_JobWork, slice]) -> None:
+        first, started = next(iter(batch)), time.perf_counter()
+        stage, run = ("decode", self._decode) if isinstance(first, _DecodeWork) else ("network", self._run)
+        parts = [_Part(work, *work.job.begin(work.table[span])) for work, span in batch.items()]
         try:
-            started = time.perf_counter()
-            sources = decoder.decode([task.order for task in tasks])
-            self._report("decode", tasks[0].runs[0], len(tasks), tasks[0].queued, started)
-            for task, source in zip(tasks, sources, strict=True):
-                if isinstance(source, CnnregError):
-                    task.fail(source)
-                else:
-                    self._queue_runs(task, source)
-        except Exception as error:
-            _fail(tasks, error)
+            if parts := [part for part in parts if len(part.table)]:
+                run(parts)
+                size, waited = sum(len(part.table) for part in parts), started - first.queued
+                self._observer.batch(stage, first.model, size, waited, time.perf_counter() - started)
+        finally:
+            for work in batch:
+                work.job.end()
 
-    def _queue_runs(self, task: Task[Any], source: Source) -> None:
-        task.queued = time.perf_counter()
-        entries = [
-            (run.lane, (run.view.size, run.outputs), run.view.size.area, _Slot(task, source, place, run))
-            for place, run in enumerate(task.runs)
-        ]
-        # Later stages don't go to the back of their caller's line, as its answers leave in order.
-        turn, task.turn = task.turn, Turn()
-        self._running.put(turn, entries)
+    def _decode(self, parts: list[_Part]) -> None:
+        decoder = cast(Decoder, parts[0].work.target)
 
-    def _run(self, lane: Lane, slots: list[_Slot]) -> None:
-        first, started = slots[0], time.perf_counter()
-        try:
-            outputs = lane.run([(slot.source, slot.run.view) for slot in slots], first.run.outputs)
-            self._report("network", first.run, len(slots), first.task.queued, started)
-            for slot, rows in zip(slots, zip(*outputs, strict=True), strict=True):
-                if slot.task.accept(slot.place, rows):
-                    self._queue_runs(slot.task, slot.source)
-        except Exception as error:
-            if isinstance(error, OutOfMemoryError) and (half := len(slots) // 2):
-                self._run(lane, slots[:half])
-                self._run(lane, slots[half:])
-            else:
-                _fail([slot.task for slot in slots], error)
+        def decode(parts: list[_Part]) -> tuple[Sources, dict[int, CnnregError]]:
+            taken = [(work.job, table[:, IMAGE]) for work, table, _ in parts]
+            images = ImageBatch.join([job.images.take(rows) for job, rows in taken])
+            return decoder.decode(images, np.concatenate([job.reducer.canvases[rows] for job, rows in taken]))
 
-    def _report(self, stage: str, first: Run, size: int, queued: float, started: float) -> None:
-        self._observer.batch(stage, first.model, size, started - queued, time.perf_counter() - started)
+        def keep(part: _Part, span: slice, decoded: tuple[Sources, dict[int, CnnregError]]) -> None:
+            job, rows, (sources, errors) = part.work.job, part.table[:, IMAGE], decoded
+            if own := [place for place in errors if span.start <= place < span.stop]:
+                job.fail({int(rows[place - span.start]): errors[place] for place in own})
+            if not decoder.full_size:
+                job.charges.reduce(rows, part.table[:, _KEPT])
+            self._queue(job, job.decoded(rows, sources[span]), job.caller.running)
 
+        _attempt(parts, decode, keep)
 
-class Caller:
-    """Whoever submits tasks: a gRPC call, or a stream of images."""
+    def _run(self, parts: list[_Part]) -> None:
+        first = cast(_NetworkWork, parts[0].work).views
 
-    def __init__(self) -> None:
-        self.decoding, self.running = Turn(), Turn()
+        def run(parts: list[_Part]) -> Sequence[Array]:
+            _, tables, sources = zip(*parts, strict=True)
+            return first.runner.run(_joined(sources), _joined(tables), first.outputs)
+
+        def reduce(part: _Part, span: slice, outputs: Sequence[Array]) -> None:
+            job, key = part.work.job, cast(_NetworkWork, part.work).views.key
+            # Later stages don't go to the back of their caller's line, as its answers leave in order.
+            self._queue(job, job.ran(key, part.table, [output[span] for output in outputs]), Turn())
+
+        _attempt(parts, run, reduce)
 
 
-class _Budget:
-    """A semaphore that counts pixels, serves in order, and lets a giant through alone."""
+def _attempt(
+    parts: list[_Part], run: Callable[[list[_Part]], Output], use: Callable[[_Part, slice, Output], None]
+) -> None:
+    """Run a batch, and `use` each part's span of the output.
 
-    def __init__(self, limit: float) -> None:
-        self._limit, self._held = limit, 0
-        self._line, self._freed = threading.Lock(), threading.Condition(threading.Lock())
-
-    def take(self, amount: int) -> None:
-        with self._line, self._freed:
-            self._freed.wait_for(lambda: not self._held or self._held + amount <= self._limit)
-            self._held += amount
-
-    def refund(self, amount: int) -> Callable[[object], None]:
-        def give_back(_: object) -> None:
-            with self._freed:
-                self._held -= amount
-                self._freed.notify()
-
-        return give_back
-
-    def lift(self) -> None:
-        with self._freed:
-            self._limit = float("inf")
-            self._freed.notify()
-
-
-def _pixels_held(order: Order) -> int:
-    image, canvases = order
-    decoded = image.decoded_pixels(order.largest_scale) if isinstance(image, Header) else 0
-    return decoded + sum(canvas.area for canvas in canvases)
+    A batch that fails is halved: it may be too large, and one image's trouble must fail that image alone.
+    """
+    ends = list(accumulate(len(part.table) for part in parts))
+    try:
+        output = run(parts)
+    except Exception as error:
+        if ends[-1] == 1 or isinstance(error, DeviceFaultError):
+            _fail_parts(parts, error)
+            return
+    else:
+        for part, end in zip(parts, ends, strict=True):
+            try:
+                use(part, slice(end - len(part.table), end), output)
+            except Exception as error:
+                _fail_parts([part], error)
+        return
+    if len(parts) == 1:
+        (work, table, sources), middle = parts[0], ends[0] // 2
+        spans = slice(middle), slice(middle, None)
+        parts = [_Part(work, table[span], None if sources is None else sources[span]) for span in spans]
+    _attempt(parts[: len(parts) // 2], run, use)
+    _attempt(parts[len(parts) // 2 :], run, use)
 
 
-def _fail(tasks: Iterable[Task[Any]], error: Exception) -> None:
-    if not isinstance(error, CnnregError):
-        log.error("a batch failed", exc_info=error)
-        error = CnnregError(f"the engine failed: {error}")
-    for task in tasks:
-        task.fail(error)
+def _joined(arrays: Sequence[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _fail_parts(parts: Sequence[_Part], cause: Exception) -> None:
+    error = explained(cause)
+    for work, table, _ in parts:
+        work.job.fail(dict.fromkeys(table[:, IMAGE].tolist(), error))
+
+
+def _fail(job: Job, errors: dict[int, CnnregError]) -> None:
+    """Outside a step."""
+    job.fail(errors)
+    job.cancel([])

@@ -1,20 +1,21 @@
 """Test-time protocols as data: which views an image gets, and how much each counts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import NamedTuple
+
+import numpy as np
 
 from cnnreg.errors import UsageError, listing
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, Manifest
 from cnnreg.service.inference import views
-from cnnreg.service.inference.views import Layout, Size, Vote
+from cnnreg.service.inference.views import Ints, Layout, Size
 
 MAX_SCALES = 8
 MAX_SCALE = 1024
 # The papers' own scales make sense only for networks whose input is about 224 pixels.
 PAPER_CROPS = range(192, 257)
+# Images of every usual aspect ratio, both ways round, and of one that is not usual.
+_SAMPLE_SIZES = 1000 * np.concatenate([views.ASPECTS, views.ASPECTS[:, ::-1], [(10, 11)]])
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,21 @@ class Pass:
     graph: str = CLASSIFIER
     scales: tuple[int, ...] = ()  # none: the version's, or the caller's for a whole image
     mirror: bool = True
+    crop: int = 0  # set by `choose`
+
+    def views(self, sizes: Ints) -> Ints:
+        """The view table for images of these sizes, as [images, votes, columns]."""
+        table = np.concatenate([self.layout(sizes, scale, self.crop) for scale in self.scales], axis=1)
+        table = views.with_mirrors(table) if self.mirror else table
+        table[..., views.VOTE] = np.arange(table.shape[1])
+        return table
+
+    def sample(self) -> Ints:
+        """A table that has every size of view, and in which votes share a canvas only if they always do."""
+        return self.views(_SAMPLE_SIZES)
+
+    def input_sizes(self) -> set[Size]:
+        return {Size(*size) for size in self.sample()[..., views.SIZE].reshape(-1, 2).tolist()}
 
 
 @dataclass(frozen=True)
@@ -33,13 +49,6 @@ class Protocol:
     passes: tuple[Pass, ...]
     # Counts of votes after which a clear winner ends the protocol early.
     checkpoints: tuple[int, ...] = ()
-    crop: int = 0  # set by `choose`
-
-
-class Ballot(NamedTuple):
-    graph: str
-    views: Vote
-    weight: float
 
 
 _VGG_SCALES = (256, 384, 512)
@@ -51,10 +60,10 @@ PROTOCOLS = {
         Protocol("center", (Pass(views.centre, mirror=False),)),
         Protocol("ten-crop", (Pass(views.five_crops),)),
         Protocol("adaptive", (Pass(views.five_crops),), checkpoints=(1, 2, 4, 6)),
-        Protocol("dense", (Pass(views.tiles, CONVOLUTIONAL),)),
-        Protocol("multi-scale", (Pass(views.tiles, CONVOLUTIONAL),)),
+        Protocol("dense", (Pass(views.stretched, CONVOLUTIONAL),)),
+        Protocol("multi-scale", (Pass(views.stretched, CONVOLUTIONAL),)),
         Protocol("vgg-150", (_VGG_GRID,)),
-        Protocol("vgg-fused", (_VGG_GRID, Pass(views.tiles, CONVOLUTIONAL, _VGG_SCALES))),
+        Protocol("vgg-fused", (_VGG_GRID, Pass(views.stretched, CONVOLUTIONAL, _VGG_SCALES))),
         Protocol("googlenet-144", (Pass(views.squares, scales=(256, 288, 320, 352)),)),
         Protocol("overfeat", (Pass(views.covering, OFFSET, tuple(views.OVERFEAT_SIDES)),)),
     )
@@ -87,8 +96,15 @@ def choose(name: str, manifest: Manifest, scales: Sequence[int] = ()) -> Protoco
     check_scales(scales, manifest)
     usual = manifest.scales if name == "multi-scale" else ()
     chosen = tuple(sorted(set(scales))) or usual or (manifest.preprocessing.resize,)
-    passes = tuple(replace(each, scales=each.scales or chosen) for each in protocol.passes)
-    return replace(protocol, passes=passes, crop=manifest.preprocessing.crop)
+    crop = manifest.preprocessing.crop
+    passes = tuple(replace(each, scales=each.scales or chosen, crop=crop) for each in protocol.passes)
+    return replace(protocol, passes=passes)
+
+
+def as_cropped(manifest: Manifest) -> Protocol:
+    """`center`, for pixels that are a crop already."""
+    crop, protocol = manifest.preprocessing.crop, PROTOCOLS["center"]
+    return replace(protocol, passes=(replace(protocol.passes[0], scales=(crop,), crop=crop),))
 
 
 def suitable(manifest: Manifest) -> list[str]:
@@ -116,32 +132,3 @@ def _misfit(protocol: Protocol, manifest: Manifest) -> str | None:
         if each.scales and crop not in PAPER_CROPS:
             return f"is laid out for inputs of about 224 pixels, not {crop}"
     return None
-
-
-@lru_cache(maxsize=1024)
-def ballots(protocol: Protocol, image: Size) -> tuple[Ballot, ...]:
-    """Every vote on an image of this size, with weights that sum to one."""
-    result: list[Ballot] = []
-    for each in protocol.passes:
-        votes = [vote for scale in each.scales for vote in each.layout(image, scale, protocol.crop)]
-        if each.mirror:
-            votes = _with_mirrors(votes)
-        result += (Ballot(each.graph, vote, 1 / len(votes) / len(protocol.passes)) for vote in votes)
-    return tuple(result)
-
-
-def _with_mirrors(votes: list[Vote]) -> list[Vote]:
-    """Add each vote's mirror image. Mirrored and plain alternate, so that any first few are a fair sample."""
-    first, *rest = [(vote, tuple(view.mirrored() for view in vote)) for vote in votes]
-    return [*first, *(pair[(place + lap) % 2] for lap in (0, 1) for place, pair in enumerate(rest))]
-
-
-def input_sizes(protocol: Protocol) -> dict[str, set[Size]]:
-    """For each graph, every size of view that the protocol can ever ask of it."""
-    short = math.lcm(*(aspect.denominator for aspect in views.ASPECTS))
-    wide = [Size(short, int(short * aspect)) for aspect in views.ASPECTS]
-    sizes: dict[str, set[Size]] = {}
-    for image in [*wide, *(Size(width, height) for height, width in wide)]:
-        for ballot in ballots(protocol, image):
-            sizes.setdefault(ballot.graph, set()).add(ballot.views[0].size)
-    return sizes

@@ -5,13 +5,20 @@ from typing import Any
 
 import onnxruntime as ort
 
-from cnnreg.errors import CnnregError
+from cnnreg.errors import CnnregError, first_line
 
+CPU_PROVIDER = "CPUExecutionProvider"
 _FATAL_ONLY = 4
 
 
 def open_session(
-    graph: Path | bytes, provider: str, settings: dict[str, str], threads: int, *, keep_memory: bool = False
+    graph: Path | bytes,
+    provider: str,
+    settings: dict[str, str],
+    threads: int,
+    *,
+    keep_memory: bool = False,
+    entries: dict[str, str] | None = None,
 ) -> Any:
     """A session on exactly this provider: ONNX Runtime would otherwise fall back to the CPU in silence.
 
@@ -23,6 +30,8 @@ def open_session(
     options.enable_mem_pattern = options.enable_cpu_mem_arena = keep_memory
     # A thread that spins while it waits takes a core from decoding, or from another batch.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    for name, value in (entries or {}).items():
+        options.add_session_config_entry(name, value)
     try:
         session = ort.InferenceSession(graph, options, [(provider, settings)], enable_fallback=0)
     except Exception as error:
@@ -30,7 +39,3 @@ def open_session(
     if session.get_providers()[0] != provider:
         raise CnnregError(f"ONNX Runtime can't load its {provider}; its own message above names the cause")
     return session
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -1,12 +1,32 @@
-"""The geometry of views: which pixels of an image a network gets to see."""
+"""View tables: which pixels of which images a network gets to see, as arithmetic on arrays of sizes.
 
-import math
+A view is a row of integers. It is a window on the upright image after resizing it to a canvas.
+"""
+
 from collections.abc import Callable
-from fractions import Fraction
 from typing import NamedTuple
 
-# Whole images are stretched to the nearest of these, which keeps a network's input shapes few.
-ASPECTS = tuple(map(Fraction, ("1", "5/4", "4/3", "3/2", "16/9", "2")))
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+# The columns. A vote is one softmax: of a single crop, or of the tiles that make up a whole image.
+IMAGE, VOTE, TILES, MIRROR, CANVAS_HEIGHT, CANVAS_WIDTH, TOP, LEFT, HEIGHT, WIDTH = range(COLUMNS := 10)
+CANVAS, CORNER, SIZE = (slice(first, first + 2) for first in (CANVAS_HEIGHT, TOP, HEIGHT))
+
+# Whole images are stretched to the nearest of these (long side, short side), which keeps input shapes few.
+ASPECTS = np.array([(1, 1), (5, 4), (4, 3), (3, 2), (16, 9), (2, 1)])
+OVERFEAT_SIDES = {245: 245, 281: 317, 317: 389, 389: 461, 425: 497, 461: 569}
+
+# Where windows lie, as shares of the room that they have down and across.
+_CENTRE_THEN_CORNERS = np.array([(0.5, 0.5), (0, 0), (1, 0), (0, 1), (1, 1)])
+_CENTRE = _CENTRE_THEN_CORNERS[:1]
+_GRID = np.array([(down / 4, across / 4) for down in range(5) for across in range(5)])
+_ALONG = np.array([(0, 0), (0.5, 0.5), (1, 1)])
+
+# From the images' [height, width], a scale and the network's crop side to views as [images, votes, COLUMNS].
+Layout = Callable[[Ints, int, int], Ints]
 
 
 class Size(NamedTuple):
@@ -18,98 +38,92 @@ class Size(NamedTuple):
         return self.height * self.width
 
     def with_short_side(self, side: int) -> "Size":
-        short = min(self)
-        return Size(side * self.height // short, side * self.width // short)
-
-    def oriented(self, short: int, long: int) -> "Size":
-        """The size with these sides that lies the same way as this one."""
-        return Size(short, long) if self.width >= self.height else Size(long, short)
+        return Size(*resized(np.array([self]), side)[0].tolist())
 
 
-class View(NamedTuple):
-    """A window on the upright image after resizing it to `canvas`, flipped if `mirror`."""
-
-    canvas: Size
-    top: int
-    left: int
-    size: Size
-    mirror: bool = False
-
-    @classmethod
-    def whole(cls, size: Size) -> "View":
-        return cls(size, 0, 0, size)
-
-    def mirrored(self) -> "View":
-        """The same window on the mirrored image."""
-        left = self.canvas.width - self.left - self.size.width
-        return View(self.canvas, self.top, left, self.size, not self.mirror)
+def resized(sizes: Ints, short_side: int) -> Ints:
+    return np.asarray(short_side * sizes // sizes.min(axis=1, keepdims=True))
 
 
-# A vote is one softmax: of a single crop, or of the tiles that together make up a whole image.
-Vote = tuple[View, ...]
-# From an image's size, a scale and the network's crop side to the votes at that scale.
-Layout = Callable[[Size, int, int], list[Vote]]
+def whole(sizes: Ints) -> Ints:
+    """Each image at its own size."""
+    return _windows(sizes, sizes, _CENTRE)
 
 
-def centre(image: Size, scale: int, crop: int) -> list[Vote]:
-    return [_centred(image.with_short_side(scale), Size(crop, crop))]
+def centre(sizes: Ints, scale: int, crop: int) -> Ints:
+    return _windows(resized(sizes, scale), crop, _CENTRE)
 
 
-def five_crops(image: Size, scale: int, crop: int) -> list[Vote]:
+def five_crops(sizes: Ints, scale: int, crop: int) -> Ints:
     """The centre, then the corners."""
-    return _five_within(View.whole(image.with_short_side(scale)), crop)
+    return _windows(resized(sizes, scale), crop, _CENTRE_THEN_CORNERS)
 
 
-def grid(image: Size, scale: int, crop: int) -> list[Vote]:
+def grid(sizes: Ints, scale: int, crop: int) -> Ints:
     """VGG's regular grid of 5 × 5 crops."""
-    canvas = image.with_short_side(scale)
-    tops, lefts = (_spread(side - crop, 5) for side in canvas)
-    return [(View(canvas, top, left, Size(crop, crop)),) for top in tops for left in lefts]
+    return _windows(resized(sizes, scale), crop, _GRID)
 
 
-def squares(image: Size, scale: int, crop: int) -> list[Vote]:
+def squares(sizes: Ints, scale: int, crop: int) -> Ints:
     """GoogLeNet's three squares along the image: five crops of each, and each shrunk to a crop."""
-    crops = [vote for square in _three_squares(image, scale) for vote in _five_within(square, crop)]
-    return crops + [(square,) for square in _three_squares(image, crop)]
+    crops = _windows(resized(sizes, scale), scale, _ALONG).repeat(5, axis=1)
+    crops[..., CORNER] += np.rint((scale - crop) * np.tile(_CENTRE_THEN_CORNERS, (3, 1))).astype(int)
+    crops[..., SIZE] = crop
+    return np.concatenate([crops, _windows(resized(sizes, crop), crop, _ALONG)], axis=1)
 
 
-def tiles(image: Size, scale: int, _crop: int) -> list[Vote]:
-    """The whole image, stretched to a usual aspect ratio, and cut into tiles if longer than 2:1."""
-    aspect = max(image) / min(image)
-    count = math.ceil(aspect / ASPECTS[-1])
-    length = int(scale * min(ASPECTS, key=lambda usual: abs(math.log(usual * count / aspect))))
-    canvas, tile = image.oriented(scale, count * length), image.oriented(scale, length)
-    tops, lefts = (range(0, whole, part) for whole, part in zip(canvas, tile, strict=True))
-    return [tuple(View(canvas, top, left, tile) for top in tops for left in lefts)]
+def stretched(sizes: Ints, scale: int, _crop: int) -> Ints:
+    """The whole image at a usual aspect ratio. One longer than 2:1 has several tiles: see `split_tiles`."""
+    aspects = sizes.max(axis=1) / sizes.min(axis=1)
+    tiles = np.ceil(aspects / 2).astype(int)
+    errors = np.abs(np.log(ASPECTS[:, 0] / ASPECTS[:, 1] * (tiles / aspects)[:, None]))
+    lengths = (scale * ASPECTS[:, 0] // ASPECTS[:, 1])[errors.argmin(axis=1)]
+    table = _windows(_oriented(sizes, scale, tiles * lengths), _oriented(sizes, scale, lengths), _ALONG[:1])
+    table[:, 0, TILES] = tiles
+    return table
 
 
-OVERFEAT_SIDES = {245: 245, 281: 317, 317: 389, 389: 461, 425: 497, 461: 569}
-
-
-def covering(image: Size, scale: int, _crop: int) -> list[Vote]:
+def covering(sizes: Ints, scale: int, _crop: int) -> Ints:
     """OverFeat's fixed input sizes: resize to cover one, long side to long side, and centre it."""
-    size = image.oriented(scale, OVERFEAT_SIDES[scale])
-    zoom = max(Fraction(size.height, image.height), Fraction(size.width, image.width))
-    return [_centred(Size(int(image.height * zoom), int(image.width * zoom)), size)]
+    window = _oriented(sizes, scale, np.full(len(sizes), OVERFEAT_SIDES[scale]))
+    by_height, by_width = (sizes * window[:, [side]] // sizes[:, [side]] for side in (0, 1))
+    return _windows(np.maximum(by_height, by_width), window, _CENTRE)
 
 
-def _centred(canvas: Size, size: Size) -> Vote:
-    top, left = round((canvas.height - size.height) / 2), round((canvas.width - size.width) / 2)
-    return (View(canvas, top, left, size),)
+def with_mirrors(table: Ints) -> Ints:
+    """Add each vote's mirror image. Mirrored and plain alternate, so that any first few are a fair sample."""
+    rest = np.arange(1, table.shape[1])
+    mirror = np.concatenate([(0, 1), (rest + 1) % 2, rest % 2])
+    table = table[:, np.concatenate([(0, 0), rest, rest])]
+    table[..., MIRROR] = mirror
+    table[..., LEFT] += mirror * (table[..., CANVAS_WIDTH] - table[..., WIDTH] - 2 * table[..., LEFT])
+    return table
 
 
-def _five_within(region: View, crop: int) -> list[Vote]:
-    down, across = region.size.height - crop, region.size.width - crop
-    places = [(round(down / 2), round(across / 2)), (0, 0), (down, 0), (0, across), (down, across)]
-    size = Size(crop, crop)
-    return [(View(region.canvas, region.top + top, region.left + left, size),) for top, left in places]
+def split_tiles(views: Ints, *, overlap: bool = False) -> Ints:
+    """Give each tile of a flat table its own row. With `overlap`, one more lies across each seam."""
+    if views[:, TILES].max(initial=1) == 1:
+        return views
+    steps = 1 + overlap
+    counts = steps * (views[:, TILES] - 1) + 1
+    places = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    views = views.repeat(counts, axis=0)
+    tiled = views[:, [TILES]] > 1
+    along = places[:, None] * views[:, SIZE] // steps * (views[:, CANVAS] != views[:, SIZE])
+    views[:, CORNER] = np.where(tiled, along, views[:, CORNER])
+    return views
 
 
-def _three_squares(image: Size, side: int) -> list[View]:
-    canvas = image.with_short_side(side)
-    places = zip(_spread(canvas.height - side, 3), _spread(canvas.width - side, 3), strict=True)
-    return [View(canvas, top, left, Size(side, side)) for top, left in places]
+def _windows(canvases: Ints, size: Ints | int, places: NDArray[np.float64]) -> Ints:
+    table = np.zeros((len(canvases), len(places), COLUMNS), np.int64)
+    table[..., IMAGE], table[..., TILES] = np.arange(len(canvases))[:, None], 1
+    table[..., CANVAS] = canvases[:, None]
+    table[..., CORNER] = np.rint((canvases - size)[:, None] * places)
+    table[..., SIZE] = size if isinstance(size, int) else size[:, None]
+    return table
 
 
-def _spread(room: int, count: int) -> list[int]:
-    return [round(room * step / (count - 1)) for step in range(count)]
+def _oriented(sizes: Ints, short: int, long: Ints) -> Ints:
+    """Sizes with these sides that lie the same way as the images."""
+    wide = sizes[:, 1] >= sizes[:, 0]
+    return np.stack([np.where(wide, short, long), np.where(wide, long, short)], axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.service.inference.programs import softmax
+from cnnreg.service.inference.scores import softmax
 from cnnreg.service.locating.boxes import Found, Reals
 from cnnreg.service.locating.scanning import Sheet
 

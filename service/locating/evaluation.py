@@ -13,8 +13,9 @@ from cnnreg.datasets.seen import seen_by
 from cnnreg.errors import CnnregError, InputError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation.statistics import interval
-from cnnreg.service.locating.locator import GUESSES, Locator, Selection
+from cnnreg.service.locating.locator import Locator
 from cnnreg.service.locating.metrics import Trial, average_precisions
+from cnnreg.service.locating.model import GUESSES, Selection
 
 Remark = Callable[[str], None]
 

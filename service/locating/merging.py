@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.service.inference.programs import softmax
+from cnnreg.service.inference.scores import softmax
 from cnnreg.service.locating.boxes import Found, Reals, centres, overlap, sides
 from cnnreg.service.locating.head import from_extents, reach
 from cnnreg.service.locating.scanning import Scan, Sheet

@@ -1,19 +1,19 @@
 """Maps of a whole image at each of some scales, from the few input shapes of `multi-scale`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
 
 import numpy as np
 
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Grid
 from cnnreg.service.inference import views
-from cnnreg.service.inference.backend import Floats, Network
-from cnnreg.service.inference.engine import Program, Run
-from cnnreg.service.inference.programs import check_finite
-from cnnreg.service.inference.protocols import Pass, Protocol, input_sizes
-from cnnreg.service.inference.views import Size, View
+from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.batches import Array, Floats
+from cnnreg.service.inference.gathering import Gathering
+from cnnreg.service.inference.protocols import Pass
+from cnnreg.service.inference.scores import check_finite
+from cnnreg.service.inference.views import CANVAS, SIZE, TOP, VOTE, Ints, Size
 from cnnreg.service.locating.boxes import Reals
 
 MAX_PIXELS = 32_000_000  # of one image, at all its scales
@@ -48,39 +48,36 @@ class Scanner:
     """A graph, ready to give some of its outputs at some scales."""
 
     def __init__(self, name: str, network: Network, grids: Mapping[str, Grid], scales: Sequence[int]) -> None:
-        self.name, self.network, self._grids, self._scales = name, network, grids, tuple(scales)
-        (sizes,) = input_sizes(Protocol("scan", (Pass(views.tiles, scales=self._scales),))).values()
-        self._lanes = network.lanes(sizes)
+        self._name, self._grids = name, grids
+        self._pass = Pass(views.stretched, scales=tuple(scales), mirror=False)
+        self._runners = network.runners(self._pass.input_sizes())
 
-    def scan(self, image: Size) -> Program[tuple[Scan, int]]:
-        """The scan, and how many views it took."""
-        tilings = [overlapping_tiles(image, scale) for scale in self._scales]
-        if sum(tiles[0].canvas.area for tiles in tilings) > MAX_PIXELS:
-            raise InputError("the image is too long to search at these scales; crop it, or give smaller ones")
-        names = tuple(self._grids)
-        runs = [Run(self.name, self._lanes[tile.size], tile, names) for tiles in tilings for tile in tiles]
-        outputs = iter((yield runs))
-        scan: dict[str, list[Sheet]] = {name: [] for name in names}
-        for tiles in tilings:
-            for name, maps in zip(names, zip(*islice(outputs, len(tiles)), strict=True), strict=True):
-                scan[name].append(stitch(tiles, maps, self._grids[name]))
-        return scan, len(runs)
+    def reducer(self, sizes: Ints, use: Callable[[Size, Scan, int], object]) -> Gathering:
+        """An image's value is what `use` makes of its size, its scan, and how many views that took."""
 
+        def finish(row: int, tiles: Ints, outputs: list[Sequence[Array]]) -> object:
+            scales = [np.flatnonzero(tiles[:, VOTE] == vote) for vote in range(len(self._pass.scales))]
+            scan = {
+                name: [stitch(tiles[own], [outputs[tile][place] for tile in own], grid) for own in scales]
+                for place, (name, grid) in enumerate(self._grids.items())
+            }
+            return use(Size(*sizes[row].tolist()), scan, len(tiles))
 
-def overlapping_tiles(image: Size, scale: int) -> list[View]:
-    """The tiles of `multi-scale`, and one more across each seam, so that no object is seen only in halves."""
-    (tiles,) = views.tiles(image, scale, 0)
-    across = [a._replace(top=(a.top + b.top) // 2, left=(a.left + b.left) // 2) for a, b in pairwise(tiles)]
-    return sorted([*tiles, *across])
+        table = self._pass.views(sizes)
+        gathering = Gathering(self._name, self._runners, tuple(self._grids), table, finish)
+        for row in np.flatnonzero(table[..., CANVAS].prod(axis=2).sum(axis=1) > MAX_PIXELS).tolist():
+            advice = "crop it, or give smaller ones"
+            gathering.refused[row] = InputError(f"the image is too long to search at these scales; {advice}")
+        return gathering
 
 
-def stitch(tiles: Sequence[View], maps: Sequence[Floats], grid: Grid) -> Sheet:
+def stitch(tiles: Ints, maps: Sequence[Floats], grid: Grid) -> Sheet:
     """Join the tiles' maps. Where tiles overlap, a cell comes from the one whose middle is nearest."""
-    canvas, size = tiles[0].canvas, tiles[0].size
+    canvas, size = Size(*tiles[0, CANVAS].tolist()), tiles[0, SIZE]
     along = int(canvas.width >= canvas.height)
     # A grid counts pixels by index, and pixel i lies from i to i + 1.
     places = [grid.centre + 0.5 + grid.stride * np.arange(cells) for cells in maps[0].shape[1:]]
-    starts = np.array([(tile.top, tile.left)[along] for tile in tiles])
+    starts = tiles[:, TOP + along]
     everywhere = starts[:, None] + places[along]
     seams = (starts[1:] + starts[:-1] + size[along]) / 2
     kept = np.searchsorted(seams, everywhere) == np.arange(len(tiles))[:, None]

@@ -41,10 +41,10 @@ async def _run(role: str, line: Connection) -> None:
     loop.add_reader(line.fileno(), hung_up)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     trimming = asyncio.create_task(_keep_trimming_the_heap())
-    play = resolve_name(role)
+    main = resolve_name(role)
     gc.freeze()  # or every full collection would stall all calls to walk through the imported modules
     try:
-        await play(settings, *arguments, stop=stop, ready=report)
+        await main(settings, *arguments, stop=stop, ready=report)
     except (CnnregError, OSError) as error:
         report(error)
     trimming.cancel()

@@ -12,8 +12,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from cnnreg.errors import UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.protos import classifier_pb2, open_inference_pb2
+from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.rpc import api, open_inference, security
-from cnnreg.service.rpc.gateway import Gateway
 from cnnreg.service.rpc.settings import Settings
 
 SERVICES = (api, open_inference)
@@ -22,10 +22,10 @@ DRAIN_SECONDS = 25.0
 _ENVELOPE_BYTES = 2**16
 
 
-async def speak(
+async def run_frontend(
     settings: Settings, sockets: Sequence[Path], *, stop: asyncio.Event, ready: Callable[[str], None]
 ) -> None:
-    gateway, status, linked = Gateway(), health.aio.HealthServicer(), asyncio.Event()
+    gateway, status, linked = Gateway(settings.frontends), health.aio.HealthServicer(), asyncio.Event()
     names = [service.NAME for service in SERVICES]
 
     async def update_health() -> None:
@@ -57,9 +57,8 @@ async def speak(
 
 
 def _bind(settings: Settings) -> grpc.aio.Server:
-    token = settings.security.token
     server = grpc.aio.server(
-        interceptors=[security.TokenGuard(token)] if token else [],
+        interceptors=[security.TokenGuard(settings.security)] if settings.security.token else [],
         options=[
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + _ENVELOPE_BYTES),
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # lets clients use keepalive

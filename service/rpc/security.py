@@ -1,13 +1,14 @@
-"""Who may call: TLS, client certificates and a bearer token, alike for every service on the port."""
+"""The rules of access in gRPC's terms, alike for every service on the port."""
 
-import hmac
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
-from cnnreg.service.rpc import metrics
-from cnnreg.service.rpc.settings import Security
+from cnnreg.errors import AccessError
+from cnnreg.service.requests import metrics
+from cnnreg.service.requests.access import Security
 
 OPEN_METHODS = {
     "/grpc.health.v1.Health/Check",
@@ -26,24 +27,23 @@ def credentials(security: Security) -> grpc.ServerCredentials | None:
 
 
 class TokenGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
+    def __init__(self, security: Security) -> None:
+        self._security = security
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        scheme, _, token = (
-            dict(handler_call_details.invocation_metadata).get("authorization", "").partition(" ")
-        )
-        proven = scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._token)
-        if proven or handler_call_details.method in OPEN_METHODS:
-            return await continuation(handler_call_details)
-        # As a stream, it is refused before its request is read.
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        try:
+            if handler_call_details.method not in OPEN_METHODS:
+                self._security.authorize(
+                    dict(handler_call_details.invocation_metadata).get("authorization", "")
+                )
+        except AccessError as error:
+            # As a stream, it is refused before its request is read.
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(handler_call_details)
 
 
-async def _refuse(_requests: object, context: Any) -> Any:
-    metrics.CALLS.labels("", "UNAUTHENTICATED").inc()
-    await context.abort(
-        grpc.StatusCode.UNAUTHENTICATED, "send the server's token as 'authorization: Bearer TOKEN'"
-    )
+async def _refuse(error: AccessError, _requests: object, context: Any) -> Any:
+    metrics.CALLS.labels("", error.status).inc()
+    await context.abort(grpc.StatusCode[error.status], str(error))

@@ -1,45 +1,10 @@
 """How a server is set up."""
 
-import re
-import ssl
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 from cnnreg.addresses import Address
-from cnnreg.errors import UsageError
 from cnnreg.registry import Registry
-
-
-@dataclass(frozen=True)
-class Security:
-    certificate: Path | None = None
-    key: Path | None = None
-    client_ca: Path | None = None
-    token: str | None = field(default=None, repr=False)
-    insecure: bool = False
-
-    def check(self, listen: Address) -> None:
-        """Refuse a set-up that is open to the network by accident, or that no client could use."""
-        if bool(self.certificate) != bool(self.key):
-            raise UsageError("--tls-cert and --tls-key go together")
-        if self.client_ca and not self.certificate:
-            raise UsageError("--client-ca needs --tls-cert and --tls-key")
-        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
-            raise UsageError("the token must be ASCII letters, digits and punctuation, and not empty")
-        guarded = self.certificate and (self.token or self.client_ca)
-        if not (listen.is_loopback or guarded or self.insecure):
-            raise UsageError(
-                f"{listen} is open to other machines, so it needs TLS (--tls-cert and --tls-key) with "
-                "--token-file or --client-ca; or pass --insecure"
-            )
-        if self.certificate:
-            try:  # gRPC would report only that it failed to bind
-                context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.client_ca)
-                context.load_cert_chain(self.certificate, self.key, password="")
-            except ssl.SSLError as error:
-                raise UsageError(
-                    f"the TLS files must be PEM, with an unencrypted key that fits the certificate: {error}"
-                ) from error
+from cnnreg.service.requests.access import Security
 
 
 @dataclass(frozen=True)
@@ -51,7 +16,7 @@ class Settings:
     cores: int
     frontends: int
     memory_budget: int  # bytes of loaded graphs on each device
-    security: Security = Security()
+    security: Security
     metrics: Address | None = None
     log_level: str = "info"
     restarted: bool = False  # whether this process replaces one that died

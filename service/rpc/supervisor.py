@@ -23,8 +23,8 @@ from cnnreg.service.rpc.settings import Settings
 log = logging.getLogger(__name__)
 
 # Named, not imported: the supervisor stays small, and each child imports only what it needs.
-WORKER = "cnnreg.service.rpc.worker:work"
-FRONTEND = "cnnreg.service.rpc.frontend:speak"
+WORKER = "cnnreg.service.rpc.worker:run_worker"
+FRONTEND = "cnnreg.service.rpc.frontend:run_frontend"
 RESTART_PAUSE_SECONDS = 1.0
 STOP_SECONDS = {FRONTEND: 28.0, WORKER: 1.0}
 

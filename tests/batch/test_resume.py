@@ -135,7 +135,7 @@ from cnnreg.cli.main import main
 def press_ctrl_c(frame, event, _):
     if event == "c_return" and frame.f_code.co_name == "__enter__":
         caller = frame.f_back
-        if caller.f_code is Future.done.__code__ and caller.f_locals["self"]._state == "PENDING":
+        if caller.f_code is Future.result.__code__ and caller.f_locals["self"]._state != "FINISHED":
             signal.raise_signal(signal.SIGINT)
 
 sys.setprofile(press_ctrl_c)
@@ -321,12 +321,12 @@ def test_a_worker_that_dies_stops_the_job_and_the_other_worker(monkeypatch):
     class Killer(job.Watcher):
         def advanced(self, progress):
             if not workers:
-                workers.extend(multiprocessing.active_children())
+                workers.extend(sorted(multiprocessing.active_children(), key=lambda each: each.pid))
                 workers[0].kill()
 
     with pytest.raises(UnavailableError, match="the worker on cpu died"):
         score("list.txt", watcher=Killer())
-    assert [psutil.pid_exists(worker.pid) for worker in workers] == [False, False]
+    assert [psutil.pid_exists(worker.pid) for worker in workers] == [False] * 4  # with their readers
 
 
 def test_workers_end_when_their_parent_is_killed():

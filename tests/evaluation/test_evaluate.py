@@ -13,9 +13,9 @@ from cnnreg.datasets.seen import SEEN, save_seen
 from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.registry import Registry
 from cnnreg.registry.manifest import CLASSIFIER
+from cnnreg.service.classifier import Classifier
 from cnnreg.service.evaluation import compare, evaluate
 from cnnreg.service.evaluation.report import write_report
-from cnnreg.service.inference.classifier import Classifier
 from tests.support import LABELS, cnnreg, json_lines, picture, register_broken, register_tiny
 
 COUNT = 42

@@ -20,6 +20,9 @@ UPRIGHT = {
 LINEAR_RGB = imagecodecs.cms_profile(
     "rgb", whitepoint=[0.3127, 0.329, 1], primaries=[0.64, 0.33, 1, 0.3, 0.6, 1, 0.15, 0.06, 1], gamma=1.0
 )
+ADOBE_RGB = imagecodecs.cms_profile(
+    "rgb", whitepoint=[0.3127, 0.329, 1], primaries=[0.64, 0.33, 1, 0.21, 0.71, 1, 0.15, 0.06, 1], gamma=2.2
+)
 LINEAR_GREY = imagecodecs.cms_profile("gray", whitepoint=[0.3457, 0.3585, 1], gamma=1.0)
 
 

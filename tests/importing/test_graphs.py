@@ -9,9 +9,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from scipy.special import log_softmax
 
 from cnnreg.errors import InputError, UsageError
-from cnnreg.service.inference.cuda.half import to_half_precision
 from tests.importing.graphs import CAFFE_MEAN, SIDE, model, torch_logits, weights, zoo_model
-from tests.support import picture
+from tests.support import picture, run_half_precision
 
 PIXELS = np.stack([picture(SIDE, SIDE, seed) for seed in range(5)])
 PLANES = PIXELS.transpose(0, 3, 1, 2)
@@ -138,7 +137,7 @@ def test_probabilities_become_finite_logarithms(registry, imported, softmax):
 def test_the_form_that_a_gpu_gets_gives_the_same_answers(registry, imported, shape):
     source = convert_float_to_float16(model()) if shape == "halves" else model(**shape)
     graph = registry.file(imported(source, preset="inception"), "classifier.onnx")
-    np.testing.assert_allclose(run(to_half_precision(graph)), run(graph), atol=0.03)
+    np.testing.assert_allclose(run_half_precision(graph, PIXELS)[0], run(graph), atol=0.03)
 
 
 def test_scores_are_asked_for_only_where_a_trial_cannot_tell(registry, imported):

@@ -1,5 +1,6 @@
 """The parts of the CUDA path that can be checked without a GPU. The `device` fixture covers the rest."""
 
+import io
 import itertools
 import types
 
@@ -7,17 +8,16 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from cnnreg.errors import UnavailableError, UsageError
-from cnnreg.service.inference import devices, protocols
+from cnnreg.service.inference import devices, views
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
+from cnnreg.service.inference.cuda import layout
+from cnnreg.service.inference.cuda.colour import colour_table
 from cnnreg.service.inference.cuda.faults import explained
-from cnnreg.service.inference.cuda.half import to_half_precision
-from cnnreg.service.inference.cuda.layout import Raster, view_table
-from cnnreg.service.inference.cuda.network import CudaNetwork
-from cnnreg.service.inference.views import Size, View
-from tests.support import picture, register_tiny, tiny_graph, tiny_weights
+from tests.images.reference import ADOBE_RGB
+from tests.support import picture, run_half_precision, tiny_graph, tiny_weights
 
 
 @pytest.fixture
@@ -28,51 +28,65 @@ def kernel():
     return kernel
 
 
-def run_on_cpu(kernel, monkeypatch, views, size):
+def run_on_cpu(kernel, monkeypatch, rasters, table, normalization=((1, 1, 1), (0, 0, 0))):
     """The kernel is Python, so call it once for each thread of a grid that overhangs the views."""
-    start, length, table = view_table(views)
+    height, width = table[0, views.SIZE]
+    start, length, table = layout.kernel_table(rasters, table)
     span = {"data": (start, True), "shape": (length,), "typestr": "|u1", "version": 3}
     memory = np.asarray(types.SimpleNamespace(__array_interface__=span))
-    result = np.zeros((len(views), *size, 3), np.uint8)
-    threads = itertools.product(range(size.width + 1), range(size.height + 1), range(len(views)))
+    result = np.zeros((len(table), height, width, 3), np.float16)
+    threads = itertools.product(range(width + 1), range(height + 1), range(len(table)))
     monkeypatch.setattr(kernel, "cp", np)
     monkeypatch.setattr(kernel, "jit", types.SimpleNamespace(grid=lambda _: next(threads)))
-    for _ in range((size.width + 1) * (size.height + 1) * len(views)):
-        kernel.cut_views(memory, table, result)
+    for _ in range((width + 1) * (height + 1) * len(table)):
+        kernel.cut_views(memory, table, np.array(normalization, np.float32), result)
     return result
+
+
+def view(canvas, corner, size, mirror=False):
+    return [0, 0, 1, mirror, *canvas, *corner, *size]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_the_kernel_turns_resizes_crops_and_mirrors_as_pillow_does(kernel, monkeypatch, orientation):
-    size, views, expected = Size(6, 7), [], []
+    images, table, expected = [], [], []
     for shape, canvas, top, left, mirror in [
-        ((31, 23), Size(6, 7), 0, 0, False),
-        ((20, 26), Size(9, 11), 3, 1, True),
-        ((3, 2), Size(8, 9), 2, 2, False),
-        ((1, 1), Size(6, 7), 0, 0, True),
+        ((31, 23), (6, 7), 0, 0, False),
+        ((20, 26), (9, 11), 3, 1, True),
+        ((3, 2), (8, 9), 2, 2, False),
+        ((1, 1), (6, 7), 0, 0, True),
     ]:
-        stored = np.random.default_rng(orientation).integers(0, 256, (*shape, 3), dtype=np.uint8)
-        views.append(
-            (
-                Raster.of(stored.__array_interface__, stored).upright(orientation),
-                View(canvas, top, left, size, mirror),
-            )
-        )
-        image = Image.fromarray(stored)
+        images.append(np.random.default_rng(orientation).integers(0, 256, (*shape, 3), dtype=np.uint8))
+        table.append(view(canvas, (top, left), (6, 7), mirror))
+        image = Image.fromarray(images[-1])
         image.getexif()[0x0112] = orientation
         resized = ImageOps.exif_transpose(image).resize(canvas[::-1], Image.Resampling.BILINEAR)
-        crop = resized.crop((left, top, left + size.width, top + size.height))
+        crop = resized.crop((left, top, left + 7, top + 6))
         expected.append(np.asarray(ImageOps.mirror(crop) if mirror else crop, int))
-    assert np.abs(run_on_cpu(kernel, monkeypatch, views, size) - expected).max() <= 1
+    stored = layout.rasters_of(each.__array_interface__ for each in images)
+    rasters = layout.upright(stored, np.full(len(images), orientation))
+    assert np.abs(run_on_cpu(kernel, monkeypatch, rasters, np.array(table)) - expected).max() <= 1
 
 
-def test_the_kernel_copies_pixels_that_are_already_resized(kernel, monkeypatch):
+def test_the_kernel_only_normalises_pixels_that_are_already_resized(kernel, monkeypatch):
     pixels = np.asarray(picture(12, 9))[:, :10]  # with padded rows
-    view = View(Size(9, 10), 2, 3, Size(5, 6))
-    (cut,) = run_on_cpu(
-        kernel, monkeypatch, [(Raster.of(pixels.__array_interface__, pixels), view)], view.size
+    rasters, table = (
+        layout.rasters_of([pixels.__array_interface__]),
+        np.array([view((9, 10), (2, 3), (5, 6))]),
     )
-    assert (cut == pixels[2:7, 3:9]).all()
+    (cut,) = run_on_cpu(kernel, monkeypatch, rasters, table, normalization=((1, 2, -1), (0, 3, 5)))
+    assert (cut == pixels[2:7, 3:9] * np.array([1, 2, -1]) + [0, 3, 5]).all()
+
+
+def test_the_kernel_converts_colours_as_littlecms_does(kernel, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (24, 24, 3), dtype=np.uint8)
+    rasters, colours = layout.rasters_of([pixels.__array_interface__]), colour_table(ADOBE_RGB, grey=False)
+    rasters[:, layout.COLOURS] = colours.ctypes.data
+    (cut,) = run_on_cpu(kernel, monkeypatch, rasters, np.array([view((24, 24), (0, 0), (24, 24))]))
+    own, usual = ImageCms.ImageCmsProfile(io.BytesIO(ADOBE_RGB)), ImageCms.createProfile("sRGB")
+    expected = np.asarray(ImageCms.profileToProfile(Image.fromarray(pixels), own, usual), int)
+    assert np.abs(expected - pixels).mean() > 5
+    assert np.abs(cut - expected).mean() < 0.4
 
 
 def test_the_kernel_compiles_for_a_gpu(kernel, monkeypatch):
@@ -80,7 +94,7 @@ def test_the_kernel_compiles_for_a_gpu(kernel, monkeypatch):
     from cupy.cuda import compiler
     from cupyx.jit import _compile, _cuda_types
 
-    arrays = [(np.uint8, 1, False), (np.int64, 2, True), (np.uint8, 4, True)]
+    arrays = [(np.uint8, 1, False), (np.int64, 2, True), (np.float32, 2, True), (np.float16, 4, True)]
     kinds = tuple(_cuda_types.CArray(np.dtype(dtype), ndim, True, short) for dtype, ndim, short in arrays)
     source = _compile.transpile(
         kernel.cut_views, ['extern "C"', "__global__"], "cuda", kinds, _cuda_types.void
@@ -92,85 +106,15 @@ def test_the_kernel_compiles_for_a_gpu(kernel, monkeypatch):
     assert b"cut_views" in binary
 
 
-def test_the_half_precision_graph_keeps_its_interface_and_its_answers(tmp_path):
+def test_the_half_precision_graph_keeps_its_outputs_and_their_values(tmp_path):
     onnx.save(tiny_graph(tiny_weights(), convolutional=True), tmp_path / "graph")
-    half = to_half_precision(tmp_path / "graph")
-    assert {each.data_type for each in onnx.load_from_string(half).graph.initializer} == {
-        onnx.TensorProto.FLOAT16
-    }
-    inputs = {"pixels": np.asarray(picture())[None]}
-    exact, rounded = (
-        ort.InferenceSession(graph, providers=["CPUExecutionProvider"]).run(None, inputs)
-        for graph in (tmp_path / "graph", half)
+    pixels = np.asarray(picture())[None]
+    exact = ort.InferenceSession(tmp_path / "graph", providers=["CPUExecutionProvider"]).run(
+        None, {"pixels": pixels}
     )
-    for wanted, got in zip(exact, rounded, strict=True):
+    for wanted, got in zip(exact, run_half_precision(tmp_path / "graph", pixels), strict=True):
         assert got.dtype == np.float32
         assert got == pytest.approx(wanted, abs=0.02)
-
-
-class Planner:
-    """Stands for ONNX Runtime's CUDA provider, and notes which shapes each session has had to plan."""
-
-    outputs = ("logits",)
-
-    def __init__(self, room=1000):
-        self.room, self.plans = room, []
-
-    def open(self, *, fuse=False):
-        planned = set()
-        self.plans.append(planned)
-
-        def run(views, rows, size, outputs):
-            if rows > self.room:
-                raise OutOfMemoryError("full")
-            planned.add((rows, size))
-            return [np.zeros((rows, 1))]
-
-        return types.SimpleNamespace(run=run)
-
-
-def traffic(lane, size, waiting):
-    count = lane.batch_size(waiting, ())
-    assert 1 <= count <= waiting
-    assert len(lane.run([(None, View.whole(size))] * count, ["logits"])[0]) == count
-    return count
-
-
-@pytest.mark.parametrize("name", ["ten-crop", "multi-scale"])
-def test_no_session_has_more_than_eight_shapes_and_traffic_plans_none(registry, name):
-    (sizes,) = protocols.input_sizes(protocols.choose(name, register_tiny(registry).manifest)).values()
-    planner = Planner()
-    network = CudaNetwork(planner, fixed_size=name == "ten-crop")
-    lanes = network.lanes(sizes)
-    before = [set(plans) for plans in planner.plans]
-    assert max(map(len, before)) <= 8
-    for size, waiting in itertools.product(sizes, range(1, 300, 3)):
-        traffic(network.lanes(sizes)[size], size, waiting)
-    assert planner.plans == before
-    assert lanes.keys() == sizes
-
-
-def test_large_batches_are_not_padded_much():
-    size = Size(224, 224)
-    lane = CudaNetwork(Planner(), fixed_size=True).lanes([size])[size]
-    assert [traffic(lane, size, waiting) for waiting in (10, 33, 130, 200, 900)] == [10, 32, 128, 200, 256]
-
-
-def test_only_batches_that_fit_in_memory_are_planned():
-    size = Size(224, 224)
-    assert traffic(CudaNetwork(Planner(room=100), fixed_size=True).lanes([size])[size], size, 900) == 64
-
-
-@pytest.mark.parametrize("fixed_size", [True, False])
-def test_a_split_batch_runs_smaller_and_a_passing_shortage_leaves_no_trace(fixed_size):
-    size, planner = Size(224, 224), Planner()
-    lane = CudaNetwork(planner, fixed_size=fixed_size).lanes([size])[size]
-    usual, planner.room = traffic(lane, size, 900), 2
-    with pytest.raises(OutOfMemoryError):
-        traffic(lane, size, 900)
-    assert traffic(lane, size, 1) == 1
-    planner.room = 1000
-    assert traffic(lane, size, 900) == usual
 
 
 @pytest.mark.parametrize(

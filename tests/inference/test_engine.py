@@ -1,6 +1,8 @@
 import io
 import itertools
+import threading
 import weakref
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -10,9 +12,12 @@ from cnnreg import Classifier
 from cnnreg.errors import ConflictError, InputError
 from cnnreg.images import probe
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
-from cnnreg.service.inference.cpu import CpuBackend, CpuLane, PillowDecoder
+from cnnreg.service.inference.batches import ImageBatch
+from cnnreg.service.inference.budget import Caller
+from cnnreg.service.inference.cpu import CpuBackend, CpuRunner, PillowDecoder, resize_on_cpu
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.inference.programs import Mapper, Model, classification, mapping
+from cnnreg.service.requests.local import CHUNK_IMAGES, Loaded
+from cnnreg.service.requests.operations import Classify, MapScores
 from tests.serving import eventually
 from tests.support import LABELS, encode, picture, register_broken, register_tiny
 
@@ -91,7 +96,7 @@ def test_top_is_sorted_and_capped_at_the_number_of_classes(classifier):
 def test_an_endless_stream_is_read_only_a_little_ahead(classifier, engine):
     counter = itertools.count()
     next(classifier.scores(PHOTOS[0] for _ in counter))
-    assert next(counter) <= engine.backend.window
+    assert next(counter) <= engine.backend.capacity.window + CHUNK_IMAGES
 
 
 def test_scores_that_are_not_finite_are_an_error(engine, registry):
@@ -101,40 +106,91 @@ def test_scores_that_are_not_finite_are_an_error(engine, registry):
 
 
 def test_a_map_has_the_exact_size_and_refuses_what_does_not_fit(engine, registry):
-    mapper = Mapper(engine, register_tiny(registry), registry.file)
-    tasks = [mapping(probe(encode(picture(71, 45))), mapper, scale) for scale in (None, 90)]
-    engine.submit(tasks)
-    assert [task.future.result().outputs[0].shape for task in tasks] == [(7, 4, 10), (7, 15, 28)]
+    model = Loaded(engine, MapScores(), [register_tiny(registry)], registry.file)
+    maps = [model.run(MapScores(scale), [probe(encode(picture(71, 45)))]) for scale in (None, 90)]
+    assert [each.logits.shape for (each,) in maps] == [(7, 4, 10), (7, 15, 28)]
     for size, advice in [((31, 100), "at least 32"), ((2049, 2048), "smaller scale")]:
         with pytest.raises(InputError, match=advice):
-            mapping(probe(encode(Image.new("1", size))), mapper)
+            model.run(MapScores(), [probe(encode(Image.new("1", size)))])
 
 
 def test_images_larger_than_the_pixel_budget_go_through_one_at_a_time(registry):
     register_tiny(registry)
     backend = CpuBackend(2)
-    backend.pixel_budget = 100
+    backend.capacity = backend.capacity._replace(pixels=100)
     with Engine(backend) as engine:
         records = Classifier("tiny", registry=registry, engine=engine).classify([*PHOTOS, PHOTOS[0][:-200]])
         assert [record.error is None for record in records] == [True] * len(PHOTOS) + [False]
 
 
-def test_pixels_are_freed_while_their_task_is_still_held(registry, monkeypatch):
+def start(model, images, deliver):
+    batch = ImageBatch.of([probe(image) for image in images])
+    return model.engine.submit(batch, Classify().reducer(model.models, batch), Caller(), deliver)
+
+
+def test_pixels_are_freed_while_their_job_is_still_held(registry, monkeypatch):
     decode, canvases = PillowDecoder.decode, []
 
-    def watched(decoder, orders):
-        sources = decode(decoder, orders)
+    def watched(*arguments):
+        sources, errors = decode(*arguments)
         canvases.extend(weakref.ref(pixels) for source in sources for pixels in source.values())
-        return sources
+        return sources, errors
 
     monkeypatch.setattr(PillowDecoder, "decode", watched)
     with Engine(CpuBackend(1)) as engine:
-        task = classification(
-            probe(PHOTOS[0]), [Model(engine, register_tiny(registry), registry.file, "adaptive")]
-        )
-        engine.submit([task])
-        task.future.result()
-        assert eventually(lambda: [canvas() is None for canvas in canvases] == [True])
+        model = Loaded(engine, Classify("adaptive"), [register_tiny(registry)], registry.file)
+        job = start(model, PHOTOS[:1], lambda _: None)
+        assert eventually(lambda: not job.left and [canvas() is None for canvas in canvases] == [True])
+
+
+class TestTurns:
+    """Each decode waits until the test lets it go, so the order doesn't depend on the machine's speed."""
+
+    LARGE = encode(picture(300, 300), "JPEG")
+
+    @pytest.fixture
+    def model(self, registry, monkeypatch):
+        decode, self.decoded, self.go = PillowDecoder.decode, [], threading.Event()
+
+        def watched(decoder, images, canvases):
+            self.decoded += images.sizes[:, 0].tolist()
+            self.go.wait()
+            return decode(decoder, images, canvases)
+
+        monkeypatch.setattr(PillowDecoder, "decode", watched)
+        with Engine(CpuBackend(1)) as engine:
+            yield Loaded(engine, Classify("center"), [register_tiny(registry)], registry.file)
+            self.go.set()
+
+    def test_a_small_call_is_decoded_before_the_rest_of_a_large_one(self, model):
+        large = start(model, [self.LARGE] * 50, lambda _: None)
+        eventually(lambda: self.decoded)
+        start(model, [encode(picture(299, 299), "JPEG")], lambda _: None)
+        self.go.set()
+        eventually(lambda: not large.left)
+        assert self.decoded.index(299) <= 2
+
+    def test_a_cancelled_call_decodes_no_more_and_still_reports_its_end(self, model):
+        job = start(model, [self.LARGE] * 50, (arrivals := SimpleQueue()).put)
+        eventually(lambda: self.decoded)
+        job.cancel()
+        assert arrivals.empty()  # the image under way may still be read
+        self.go.set()
+        assert arrivals.get(timeout=30).last
+        assert len(self.decoded) == 1
+
+
+def test_an_unexpected_exception_fails_only_the_image_that_raised_it(registry, monkeypatch):
+    def failing(data, *others):
+        if data == PHOTOS[7]:
+            raise ZeroDivisionError
+        return resize_on_cpu(data, *others)
+
+    register_tiny(registry)
+    monkeypatch.setattr("cnnreg.service.inference.cpu.resize_on_cpu", failing)
+    with Classifier("tiny", registry=registry, device="cpu") as classifier:
+        errors = {place: each.error for place, each in enumerate(classifier.classify(PHOTOS)) if each.error}
+    assert errors == {7: "the engine failed: ZeroDivisionError"}
 
 
 def test_a_closed_classifier_says_so(registry):
@@ -155,15 +211,15 @@ class TestDeviceTrouble:
             yield classifier
 
     def test_a_batch_that_does_not_fit_is_split(self, classifier, monkeypatch):
-        expected, run, refused = probabilities(classifier.scores(PHOTOS)), CpuLane.run, []
+        expected, run, refused = probabilities(classifier.scores(PHOTOS)), CpuRunner.run, []
 
-        def cramped(lane, views, outputs):
+        def cramped(runner, sources, views, outputs):
             if len(views) > 1:
                 refused.append(len(views))
                 raise OutOfMemoryError("no room")
-            return run(lane, views, outputs)
+            return run(runner, sources, views, outputs)
 
-        monkeypatch.setattr(CpuLane, "run", cramped)
+        monkeypatch.setattr(CpuRunner, "run", cramped)
         assert probabilities(classifier.scores(PHOTOS)) == pytest.approx(expected, abs=1e-5)
         assert refused
 
@@ -172,6 +228,6 @@ class TestDeviceTrouble:
         def broken(*_):
             raise trouble("the GPU")
 
-        monkeypatch.setattr(CpuLane, "run", broken)
+        monkeypatch.setattr(CpuRunner, "run", broken)
         with pytest.raises(trouble):
             list(classifier.classify(PHOTOS))

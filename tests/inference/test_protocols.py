@@ -14,8 +14,7 @@ from torchvision.transforms import functional as tv
 from cnnreg import Classifier, Registry
 from cnnreg.errors import ConflictError, UsageError
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, Manifest, Origin, Preprocessing
-from cnnreg.service.inference import protocols
-from cnnreg.service.inference.views import Size
+from cnnreg.service.inference import protocols, views
 from tests.support import LABELS, encode, picture, register_tiny, tiny_graph, tiny_weights
 
 WEIGHTS = tiny_weights()
@@ -110,7 +109,7 @@ def scores(engine, registry, model, image, **options):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
-    ("name", "views", "reference", "slack"),
+    ("name", "count", "reference", "slack"),
     [
         ("center", 1, center, 0),
         ("ten-crop", 10, ten_crop, 0),
@@ -123,10 +122,10 @@ def scores(engine, registry, model, image, **options):
         ("overfeat", 12, overfeat, 0),
     ],
 )
-def test_a_protocol_matches_its_paper(engine, wide, tolerance, name, views, reference, slack, shape):
+def test_a_protocol_matches_its_paper(engine, wide, tolerance, name, count, reference, slack, shape):
     image = picture(*shape, seed=3)
     outcome = scores(engine, wide, "wide", image, tta=name)
-    assert outcome.views == views
+    assert outcome.views == count
     assert outcome.probabilities == pytest.approx(reference(image).numpy(), abs=tolerance + slack)
 
 
@@ -179,15 +178,12 @@ def test_thumbnails_and_panoramas_work_with_every_protocol(engine, wide, toleran
 @given(st.integers(1, 5000), st.floats(1, 64), st.booleans(), st.sampled_from(list(protocols.PROTOCOLS)))
 def test_views_lie_on_their_canvas_and_have_a_planned_size(wide, short, aspect, tall, name):
     protocol = protocols.choose(name, wide.resolve("wide").manifest)
-    planned = protocols.input_sizes(protocol)
     sides = (short, int(short * aspect))
-    ballots = protocols.ballots(protocol, Size(*(sides[::-1] if tall else sides)))
-    assert sum(ballot.weight for ballot in ballots) == pytest.approx(1)
-    for ballot in ballots:
-        for view in ballot.views:
-            assert view.size in planned[ballot.graph]
-            assert 0 <= view.top <= view.canvas.height - view.size.height
-            assert 0 <= view.left <= view.canvas.width - view.size.width
+    for each in protocol.passes:
+        table = views.split_tiles(each.views(np.array([sides[::-1] if tall else sides]))[0])
+        assert set(map(tuple, table[:, views.SIZE].tolist())) <= each.input_sizes()
+        assert (table[:, views.CORNER] >= 0).all()
+        assert (table[:, views.CORNER] + table[:, views.SIZE] <= table[:, views.CANVAS]).all()
 
 
 def test_an_ensemble_averages_its_members_and_defaults_to_center(engine, registry, tolerance):

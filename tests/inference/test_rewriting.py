@@ -1,13 +1,5 @@
 """Graphs as rewritten for a loaded CPU, against torch and against the plain graphs."""
 
-import logging
-import os
-import sys
-import tempfile
-from functools import partial
-from pathlib import Path
-from subprocess import PIPE, Popen
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -16,11 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnreg.service.inference import cpu_sessions
-from cnnreg.service.inference.cpu_sessions import PROVIDER, REWRITER, Cores, Sessions
+from cnnreg.registry.blobs import measure_file
+from cnnreg.service.inference import prepared
+from cnnreg.service.inference.backend import GraphFile
+from cnnreg.service.inference.cpu import CpuBackend
 from cnnreg.service.inference.rewriting import rewrite
-from cnnreg.service.inference.sessions import open_session
-from tests.serving import eventually
+from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 
 random = np.random.default_rng(0)
 
@@ -41,7 +34,7 @@ def save(folder, body, outputs="float[n, c, a, b] y", size="128, h, w", opset=17
 def open_rewritten(graph):
     rewrite(graph, target := graph.with_name("rewritten.onnx"))
     assert not any(weights.dims[2:] == [3, 3] for weights in onnx.load(target).graph.initializer)
-    return open_session(target, PROVIDER, {}, 1)
+    return open_session(target, CPU_PROVIDER, {}, 1)
 
 
 def convolved(x, *weights):
@@ -86,7 +79,7 @@ def test_a_residual_block_is_the_same_at_a_fixed_size(tmp_path, height, width):
 def test_outputs_on_either_side_of_a_relu_keep_their_names_and_values(tmp_path, outputs):
     declared = ", ".join(f"float[n, c{name}, h, w] {name}" for name in outputs)
     graph, inputs = save(tmp_path, BLOCK, declared, "128, 13, 14", **WEIGHTS), {"x": noise(2, 128, 13, 14)}
-    expected = open_session(graph, PROVIDER, {}, 1).run(outputs, inputs)
+    expected = open_session(graph, CPU_PROVIDER, {}, 1).run(outputs, inputs)
     for actual, wanted in zip(open_rewritten(graph).run(outputs, inputs), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=1e-4)
 
@@ -148,7 +141,7 @@ def test_early_layers_take_one_image_at_a_time_where_that_is_the_same(tmp_path, 
         (scan,) = (node for node in onnx.load(target).graph.node if node.op_type == "Scan")
         assert [node.op_type for node in onnx.helper.get_node_attr_value(scan, "body").node] == looped
         inputs = {"x": noise(3, 3, 96, 96)}
-        results = (open_session(each, PROVIDER, {}, 1).run(outputs, inputs) for each in (target, graph))
+        results = (open_session(each, CPU_PROVIDER, {}, 1).run(outputs, inputs) for each in (target, graph))
         for actual, wanted in zip(*results, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-4)
 
@@ -158,7 +151,7 @@ def test_a_residual_sum_is_fused_as_in_the_plain_graph(tmp_path, size):
     def sums_left(graph):
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
-        onnxruntime.InferenceSession(graph, options, [PROVIDER])
+        onnxruntime.InferenceSession(graph, options, [CPU_PROVIDER])
         nodes = onnx.load(tmp_path / "fused.onnx", load_external_data=False).graph.node
         return sum(node.op_type == "Add" for node in nodes)
 
@@ -172,30 +165,33 @@ def test_an_old_opset_is_left_alone(tmp_path):
     assert not rewrite(save(tmp_path, BLOCK, opset=11, **WEIGHTS), tmp_path / "rewritten.onnx")
 
 
-def test_a_parent_that_exits_during_the_rewriting_leaves_nothing(tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
-    command = [sys.executable, "-P", "-m", REWRITER, save(tmp_path, BLOCK, **WEIGHTS)]
-    environment = os.environ | {"TMPDIR": str(scratch)}
-    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment) as child:
-        assert Path(child.stdout.readline().strip()).is_relative_to(scratch)
-        assert list(scratch.iterdir())
-    assert not list(scratch.iterdir())
-
-
 @pytest.fixture
-def loaded(monkeypatch):
-    """Sessions that open the one for load after their first batch: a single core is always crowded."""
-    monkeypatch.setattr(cpu_sessions, "PATIENCE_SECONDS", -1)
-    return partial(Sessions, cores=Cores(1), fixed_size=True)
+def load(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return lambda path: CpuBackend(2).open(GraphFile(path, measure_file(path).sha256, 8))
 
 
-def test_lasting_load_moves_to_the_rewritten_graph(loaded, tmp_path):
-    sessions, inputs = loaded(save(tmp_path, BLOCK, **WEIGHTS)), {"x": noise(1, 128, 8, 8)}
-    (before,) = sessions.spread.run(["y"], inputs)
-    sessions.run(["y"], {"x": np.nan * inputs["x"]})  # as perf_analyzer's random bits give
-    eventually(lambda: sessions.for_load)
-    (after,) = sessions.run(["y"], inputs)
-    assert 0 < np.abs(after - before).max() < 1e-4
+def alone_and_under_load(network, inputs):
+    return [network.run_tensors(inputs, ["y"], crowded=crowded)[0] for crowded in (False, True)]
+
+
+def test_load_runs_on_the_rewritten_graph_and_both_copies_count(load, tmp_path):
+    network = load(graph := save(tmp_path, BLOCK, **WEIGHTS))
+    plain, rewritten = alone_and_under_load(network, {"x": noise(1, 128, 8, 8)})
+    assert 0 < np.abs(rewritten - plain).max() < 1e-4
+    assert network.size > 2 * graph.stat().st_size
+
+
+def test_a_prepared_graph_is_made_once_and_again_if_it_is_damaged(load, tmp_path, monkeypatch, caplog):
+    graph, inputs = save(tmp_path, BLOCK, **WEIGHTS), {"x": noise(1, 128, 8, 8)}
+    _, expected = alone_and_under_load(load(graph), inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(prepared, "PREPARER", "absent")
+        np.testing.assert_array_equal(alone_and_under_load(load(graph), inputs)[1], expected)
+    (weights,) = tmp_path.glob("cache/**/*.data")
+    weights.write_bytes(bytes(weights.stat().st_size))
+    np.testing.assert_array_equal(alone_and_under_load(load(graph), inputs)[1], expected)
+    assert not caplog.text
 
 
 POOL = "z = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)"
@@ -207,29 +203,20 @@ RESIZE = "s = Constant<value = float[4] {1, 1, 0.9, 0.9}>() z = Resize(x, , s)"
     [(POOL, 39, 39), (POOL, 39, 40), (RESIZE, 20, 20)],
     ids=["it fails", "it has a row too many", "a scale rounds the other way"],
 )
-def test_a_graph_with_wrongly_inferred_sizes_stays_as_it_is(loaded, tmp_path, caplog, first, height, width):
+def test_a_graph_with_wrongly_inferred_sizes_stays_as_it_is(load, tmp_path, first, height, width):
     body = f"{first} c = Conv<pads = [1, 1, 1, 1]>(z, k) y = GlobalAveragePool(c) other = Neg(x)"
     outputs, size = "float[n, 144, 1, 1] y, float[n, 128, h, w] other", f"128, {height}, {width}"
-    sessions = loaded(save(tmp_path, body, outputs, size, k=WEIGHTS["first"]))
-    inputs = {"x": noise(1, 128, height, width)}
-    with caplog.at_level(logging.WARNING):
-        sessions.run(["other"], {"x": 0 * inputs["x"]})  # neither this input nor this output would show it
-        eventually(lambda: "runs more slowly" in caplog.text)
-    np.testing.assert_array_equal(sessions.run(["y"], inputs), sessions.spread.run(["y"], inputs))
+    network = load(save(tmp_path, body, outputs, size, k=WEIGHTS["first"]))
+    np.testing.assert_array_equal(*alone_and_under_load(network, {"x": noise(1, 128, height, width)}))
 
 
-def test_a_tiny_graph_starts_no_rewriter(loaded, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(cpu_sessions, "REWRITER", "absent")
-    sessions = loaded(save(tmp_path, "y = Relu(x)"), cores=Cores(2))
-    sessions.run(["y"], {"x": noise(1, 128, 8, 8)}, crowded=True)
-    eventually(lambda: sessions.for_load)
-    assert not caplog.text
+def test_a_tiny_graph_is_not_prepared(load, tmp_path):
+    load(save(tmp_path, "y = Relu(x)"))
+    assert not (tmp_path / "cache").exists()
 
 
-def test_without_a_place_to_write_it_carries_on_and_says_so(loaded, tmp_path, monkeypatch, caplog):
-    sessions, x = loaded(save(tmp_path, BLOCK, **WEIGHTS)), noise(1, 128, 8, 8)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    with caplog.at_level(logging.WARNING):
-        sessions.run(["y"], {"x": x})
-        eventually(lambda: "runs more slowly" in caplog.text)
-    np.testing.assert_allclose(sessions.run(["y"], {"x": x})[0], block(x), atol=1e-4)
+def test_when_preparing_fails_it_carries_on_and_says_so(load, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(prepared, "PREPARER", "absent")
+    network, x = load(save(tmp_path, BLOCK, **WEIGHTS)), noise(1, 128, 8, 8)
+    assert "runs more slowly" in caplog.text
+    np.testing.assert_allclose(alone_and_under_load(network, {"x": x})[1], block(x), atol=1e-4)

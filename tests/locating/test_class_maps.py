@@ -7,10 +7,10 @@ from scipy import ndimage
 from cnnreg import Classifier
 from cnnreg.errors import UsageError
 from cnnreg.registry.manifest import Grid
-from cnnreg.service.inference.views import Size
+from cnnreg.service.inference import views
 from cnnreg.service.locating.class_maps import LEVEL, box_around_peak
 from cnnreg.service.locating.locator import Locator
-from cnnreg.service.locating.scanning import overlapping_tiles, stitch
+from cnnreg.service.locating.scanning import stitch
 from tests.locating.support import as_camera_saves, iou, scene
 from tests.support import encode, register_tiny
 
@@ -115,11 +115,11 @@ def test_the_region_is_scipys_connected_component(seed, rows, columns):
 
 @given(st.integers(20, 1200), st.integers(20, 1200))
 def test_stitched_cells_keep_their_places_and_leave_no_gap(height, width):
-    tiles = overlapping_tiles(Size(height, width), 32)
+    tiles = views.split_tiles(views.stretched(np.array([(height, width)]), 32, 0)[0], overlap=True)
     # Each cell holds its own y and x on the canvas.
     maps = [
-        np.mgrid[t.top + 2 : t.top + t.size.height - 1 : 4, t.left + 2 : t.left + t.size.width - 1 : 4]
-        for t in tiles
+        np.mgrid[top + 2 : top + down - 1 : 4, left + 2 : left + across - 1 : 4]
+        for top, left, down, across in tiles[:, views.TOP :]
     ]
     sheet = stitch(tiles, maps, Grid(stride=4, centre=1.5))
     assert (sheet.values.reshape(2, -1).T[:, ::-1] == sheet.points).all()

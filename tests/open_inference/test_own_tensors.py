@@ -135,17 +135,14 @@ def test_scores_that_are_not_finite_are_an_error_unless_the_input_is_wild(client
     assert np.isnan(client.infer("dividing", [tensor("data", values)]).as_numpy("fc")[1]).all()
 
 
-def test_a_canary_without_these_tensors_fails_only_its_share(client, triton_registry):
+def test_a_canary_without_these_tensors_leaves_them_to_the_stable_version(client, triton_registry):
     aliases.move(triton_registry, "mixing@prod", 1)
     register_tiny(triton_registry, "mixing", labels=OWN_LABELS)
     aliases.move(triton_registry, "mixing@trial", 1)
     aliases.move(triton_registry, "mixing@trial", 2, share=50)
 
     def outcome(seed):
-        try:
-            result = client.infer("mixing", [tensor("data", noise(1, 3, 8, 8, seed=seed))], "trial")
-        except InferenceServerException as error:
-            return error.message().partition(" as ")[0]
+        result = client.infer("mixing", [tensor("data", noise(1, 3, 8, 8, seed=seed))], "trial")
         return result.get_response().model_version
 
-    assert set(map(outcome, range(16))) == {"1", "mixing:2 takes 'image'"}
+    assert set(map(outcome, range(16))) == {"1"}

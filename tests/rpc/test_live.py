@@ -12,8 +12,8 @@ from cnnreg.errors import NotFoundError, UsageError
 from cnnreg.registry import aliases, upkeep
 from cnnreg.service.inference.cpu import CpuBackend
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.rpc.pool import ModelPool
-from cnnreg.service.rpc.worker import Classifying
+from cnnreg.service.requests.operations import Classify
+from cnnreg.service.requests.pool import ModelPool
 from tests.serving import Server, eventually
 from tests.support import encode, picture, register_broken, register_tiny
 
@@ -158,13 +158,10 @@ def test_only_the_named_models_are_exposed(registry):
 
 
 def test_the_least_recently_used_version_unloads(registry):
-    size, use = registry.resolve("tiny:1").manifest.files["classifier.onnx"].size, Classifying()
+    size, use = registry.resolve("tiny:1").manifest.files["classifier.onnx"].size, Classify()
     with Engine(CpuBackend(1)) as engine:
         pool = ModelPool(registry, engine, budget=2 * size)
-        graphs = [
-            weakref.ref(pool.get(f"tiny:{n}", use).pick(b"").networks["classifier.onnx"])
-            for n in (1, 2, 1, 3)
-        ]
+        graphs = [weakref.ref(pool.get(f"tiny:{n}", use).models[n].networks[0]) for n in (1, 2, 1, 3)]
         eventually(lambda: graphs[1]() is None)
         assert [pool.cached(f"tiny:{n}", use) is not None for n in (1, 2, 3)] == [True, False, True]
 

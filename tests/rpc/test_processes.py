@@ -1,10 +1,8 @@
 """Overload, cancellation, crashes and shutdown."""
 
-import asyncio
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -17,7 +15,7 @@ from cnnreg import Client, Registry
 from cnnreg.errors import OverloadedError
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
-from cnnreg.service.rpc import admission
+from cnnreg.service.requests import admission
 from tests.serving import Server, eventually
 from tests.support import cnnreg, encode, picture, register_tiny
 
@@ -85,60 +83,35 @@ def test_admission_refuses_a_call_that_would_miss_its_deadline(monkeypatch):
     clock = iter([0.0, 1.0])
     monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     gate = admission.Admission(views=1600, pixels=1600)
-    with gate.admit(50, 1, None):
-        gate.finished(10)  # a tenth of a second a view
-        with gate.admit(1, 1, seconds_left=1), pytest.raises(OverloadedError, match="deadline"):
-            gate.admit(10, 1, seconds_left=1).__enter__()
+    gate.admit(50, 1, None)
+    gate.finished(10)  # a tenth of a second a view
+    gate.admit(1, 1, seconds_left=1)
+    with pytest.raises(OverloadedError, match="deadline"):
+        gate.admit(10, 1, seconds_left=1)
 
 
 def test_the_first_answer_of_a_burst_does_not_set_the_pace_alone(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(admission, "time", clock)
     gate = admission.Admission(views=1600, pixels=1600)
-    with ExitStack() as queued:
-        for _ in range(64):
-            queued.enter_context(gate.admit(1, 1, None))
-        clock.monotonic = lambda: 0.4
-        gate.finished(1)
-        queued.enter_context(gate.admit(1, 1, None))
-        clock.monotonic = lambda: 4.0
-        gate.finished(1)
-        with pytest.raises(OverloadedError, match="too many calls"):
-            queued.enter_context(gate.admit(1, 1, None))
+    for _ in range(64):
+        gate.admit(1, 1, None)
+    clock.monotonic = lambda: 0.4
+    gate.finished(1)
+    gate.admit(1, 1, None)
+    clock.monotonic = lambda: 4.0
+    gate.finished(1)
+    with pytest.raises(OverloadedError, match="too many calls"):
+        gate.admit(1, 1, None)
 
 
-@pytest.mark.parametrize("change", ["an answer", "a cancellation", "time"])
-def test_a_refusal_is_repeated_only_to_like_calls_and_until_something_changes(monkeypatch, change):
-    clock, refusals = SimpleNamespace(monotonic=lambda: 1.0), admission.Refusals()
-    monkeypatch.setattr(admission, "time", clock)
-
-    def who_refuses(kind, seconds_left):
-        workers_refusal = admission.BusyError("full")
-        with pytest.raises(OverloadedError, match="full") as refusal, refusals.attempt(kind, seconds_left):
-            raise workers_refusal
-        return "worker" if refusal.value is workers_refusal else "front end"
-
-    calls = [("a", 2), ("a", 2.01), ("a", 1), ("b", 1), ("a", 5), ("a", None), ("a", 60)]
-    expected = ["worker", "front end", "front end", "worker", "worker", "worker", "front end"]
-    assert [who_refuses(*call) for call in calls] == expected
-    if change == "time":
-        clock.monotonic = lambda: 2.0
-    else:
-        with suppress(asyncio.CancelledError), refusals.attempt("c", None):
-            if change == "a cancellation":
-                raise asyncio.CancelledError
-    assert who_refuses("a", 1) == "worker"
-
-
-def test_a_giant_images_refusal_is_not_repeated_to_a_small_one():
-    gate, refusals = admission.Admission(views=1600, pixels=1600), admission.Refusals()
-    with ExitStack() as queued:
-        for _ in range(16):
-            queued.enter_context(gate.admit(1, 99, None))
-        with pytest.raises(OverloadedError, match="pixels"), refusals.attempt("a", None):
-            queued.enter_context(gate.admit(1, 99, None))
-        with refusals.attempt("a", None):
-            queued.enter_context(gate.admit(1, 1, None))
+def test_a_small_image_is_admitted_where_a_giant_one_is_not():
+    gate = admission.Admission(views=1600, pixels=1600)
+    for _ in range(16):
+        gate.admit(1, 99, None)
+    with pytest.raises(OverloadedError, match="pixels"):
+        gate.admit(1, 99, None)
+    assert gate.admit(1, 1, None) == (1, 1)
 
 
 @pytest.mark.parametrize("role", ["worker", "frontend"])

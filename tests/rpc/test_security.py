@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from cnnreg import Client
 from cnnreg.addresses import Address
 from cnnreg.errors import AccessError, UnavailableError, UsageError
-from cnnreg.service.rpc.settings import Security
+from cnnreg.service.requests.access import Security
 from tests.serving import Server
 from tests.support import cnnreg, picture
 

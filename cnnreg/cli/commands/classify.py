@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cnnreg.cli import options
-from cnnreg.cli.models import open_registry_with
+from cnnreg.cli.models import are_many, open_registry_with
 from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, printable, remark
 from cnnreg.cli.remote import client_options
 
@@ -45,13 +45,15 @@ def classify(
         _report(client.stream(reference, images, tta=tta, top=top, scales=scales), as_json)
         return
 
+    from cnnreg.service.classifier import Classifier
     from cnnreg.service.inference import protocols
-    from cnnreg.service.inference.classifier import Classifier
 
     if tta:
         protocols.named(tta)  # before an export, not after it
     registry = open_registry_with(location, reference)
-    with Classifier(reference, registry=registry, tta=tta, scales=scales, device=device) as classifier:
+    with Classifier(
+        reference, registry=registry, tta=tta, scales=scales, device=device, for_load=are_many(images)
+    ) as classifier:
         remark(f"Device: {classifier.engine.backend.description}")
         _report(classifier.classify(images, top), as_json)
 

@@ -74,7 +74,7 @@ class _Models:
         from cnnreg.service.inference.engine import Engine
 
         (version,) = self.versions
-        with Engine(open_backend(device)) as engine:
+        with Engine(open_backend(device, for_load=False)) as engine:
             remark(f"Device: {engine.backend.description}")
             yield Judge(engine, version, self.registry.file)
 

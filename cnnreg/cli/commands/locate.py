@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cnnreg.cli import options
-from cnnreg.cli.models import open_registry_with
+from cnnreg.cli.models import are_many, open_registry_with
 from cnnreg.cli.options import option
 from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, printable, remark
 from cnnreg.cli.remote import client_options
@@ -67,10 +67,13 @@ def locate(
         _report(records, images, pictures, as_json)
         return
 
-    from cnnreg.service.locating.locator import Locator, one_model
+    from cnnreg.service.locating.locator import Locator
+    from cnnreg.service.requests.operations import Locate
 
-    registry = open_registry_with(location, one_model(reference))
-    with Locator(reference, registry=registry, scales=scales, device=device) as locator:
+    registry = open_registry_with(location, *Locate.members(reference))
+    with Locator(
+        reference, registry=registry, scales=scales, device=device, for_load=are_many(images)
+    ) as locator:
         remark(f"Device: {locator.engine.backend.description}")
         _report(locator.locate(images, top=top, threshold=threshold), images, pictures, as_json)
 

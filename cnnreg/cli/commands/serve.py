@@ -52,8 +52,9 @@ def serve(
     """
     from cnnreg.registry.references import members
     from cnnreg.service.inference.devices import choose_devices, usable_cores
+    from cnnreg.service.requests.access import Security
     from cnnreg.service.rpc import logs, supervisor
-    from cnnreg.service.rpc.settings import Security, Settings
+    from cnnreg.service.rpc.settings import Settings
 
     security = Security(tls_cert, tls_key, client_ca, read_token(token, token_file), insecure)
     security.check(Address.parse(listen))

@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from cnnreg.explain.drawing.canvas import WIDTH, picture, shortened
 from cnnreg.explain.occlusion import Occlusion
 from cnnreg.explain.photos import Heat
-from cnnreg.service.inference.backend import Pixels
+from cnnreg.service.inference.batches import Pixels
 
 _OPACITY = 0.65
 _CLASS_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00")

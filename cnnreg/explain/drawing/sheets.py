@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from cnnreg.explain.drawing.canvas import MARGIN, WIDTH, picture
-from cnnreg.service.inference.backend import Floats, Pixels
+from cnnreg.service.inference.batches import Floats, Pixels
 
 _GAP, _LABEL = 0.06, 0.2  # inches
 _TALLEST = 3.0
@@ -109,7 +109,7 @@ def _signed(values: Floats) -> Pixels:
 
 
 def _heated(values: Floats) -> Pixels:
-    lowest = min(0, values.min())
+    lowest = values.min(initial=0)
     colours: NDArray[np.uint8] = colormaps["inferno"](
         (values - lowest) / (values.max() - lowest or 1), bytes=True
     )

@@ -1,1 +1,1 @@
-"""The NVIDIA back end. Only `backend` and `kernel` import CUDA libraries."""
+"""The NVIDIA back end. `colour`, `faults` and `layout` import no CUDA library."""

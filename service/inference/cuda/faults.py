@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from cnnreg.errors import first_line
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
-from cnnreg.service.inference.sessions import first_line
 
 _NO_MEMORY = re.compile(
     r"out of memory|failed to allocate|alloc_failed|allocation_failed|MemoryAllocation", re.I
@@ -18,12 +18,12 @@ def explained(synchronize: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        try:
+            synchronize()  # also so that no queued kernel outlives the memory that it reads
+        except Exception:
+            raise DeviceFaultError(f"the GPU failed: {first_line(error)}") from error
         if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
             raise OutOfMemoryError(
                 "the GPU is out of memory; serve fewer models on it, or smaller scales"
             ) from error
-        try:
-            synchronize()
-        except Exception:
-            raise DeviceFaultError(f"the GPU failed: {first_line(error)}") from error
         raise

@@ -1,15 +1,19 @@
-"""Resize, crop and mirror a whole batch of views in one kernel."""
+"""Resize, crop, mirror, convert and normalise a whole batch of views in one kernel."""
 
 from typing import Any
 
 import cupy as cp
 from cupyx import jit
 
+from cnnreg.service.inference.cuda.colour import LEVELS, STEP
 
-def cut_views(memory: Any, table: Any, views: Any) -> None:
+
+def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
     """One thread for each output pixel takes the tent-weighted mean of the source pixels under it.
 
-    That is Pillow's antialiased bilinear filter. `layout.view_table` describes the table.
+    That is Pillow's antialiased bilinear filter. As on a CPU, a profile is applied after it, here by
+    trilinear interpolation in a colour table. `layout.kernel_table` describes `table`, and `normalization`
+    has each channel's gain, then its bias.
     """
     x, y, n = jit.grid(3)
     if y < views.shape[1] and x < views.shape[2]:
@@ -36,6 +40,25 @@ def cut_views(memory: Any, table: Any, views: Any) -> None:
                 green += weight * memory[at + 1]
                 blue += weight * memory[at + 2]
                 mass += weight
-        views[n, y, x, 0] = cp.uint8(red / mass + half)
-        views[n, y, x, 1] = cp.uint8(green / mass + half)
-        views[n, y, x, 2] = cp.uint8(blue / mass + half)
+        red, green, blue = red / mass, green / mass, blue / mass
+        colours = table[n, 10]
+        if colours >= 0:
+            one, step, last = cp.float32(1), cp.float32(STEP), cp.int32(LEVELS - 2)
+            at_red, at_green, at_blue = red / step, green / step, blue / step
+            first_red, first_green = min(cp.int32(at_red), last), min(cp.int32(at_green), last)
+            first_blue = min(cp.int32(at_blue), last)
+            red, green, blue = cp.float32(0), cp.float32(0), cp.float32(0)
+            for r in range(first_red, first_red + cp.int32(2)):
+                for g in range(first_green, first_green + cp.int32(2)):
+                    for b in range(first_blue, first_blue + cp.int32(2)):
+                        share = (one - cp.abs(cp.float32(r) - at_red)) * (
+                            one - cp.abs(cp.float32(g) - at_green)
+                        )
+                        share *= one - cp.abs(cp.float32(b) - at_blue)
+                        entry = colours + 3 * ((r * LEVELS + g) * LEVELS + b)
+                        red += share * memory[entry]
+                        green += share * memory[entry + 1]
+                        blue += share * memory[entry + 2]
+        views[n, y, x, 0] = cp.float16(cp.floor(red + half) * normalization[0, 0] + normalization[1, 0])
+        views[n, y, x, 1] = cp.float16(cp.floor(green + half) * normalization[0, 1] + normalization[1, 1])
+        views[n, y, x, 2] = cp.float16(cp.floor(blue + half) * normalization[0, 2] + normalization[1, 2])

@@ -1,78 +1,72 @@
 """Where pixels lie in device memory, and the table that tells the kernel which of them to read."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cnnreg.service.inference.views import Size, View
+from cnnreg.service.inference import views
+from cnnreg.service.inference.cuda.colour import TABLE_BYTES
+from cnnreg.service.inference.views import Ints
 
-# For each EXIF orientation: whether to transpose the stored image, then flip its rows, then its columns.
-_TO_UPRIGHT = {
-    1: (False, False, False),
-    2: (False, False, True),
-    3: (False, True, True),
-    4: (False, True, False),
-    5: (True, False, False),
-    6: (True, False, True),
-    7: (True, True, True),
-    8: (True, True, False),
-}
+# A raster is a row of these. Its address is that of the top left pixel, so turning an image changes only its
+# steps, and costs nothing. COLOURS is the address of its colour table, or zero.
+ADDRESS, ROW_STEP, COLUMN_STEP, HEIGHT, WIDTH, COLOURS = range(6)
+STEPS, SIZE = slice(ROW_STEP, HEIGHT), slice(HEIGHT, COLOURS)
+# A decoded image: its raster, and whatever keeps its pixels and its colour table alive.
+SOURCE = np.dtype([("raster", np.int64, 6), ("pixels", object), ("colours", object)])
 
-
-class Raster(NamedTuple):
-    """RGB pixels. Turning an image changes only its steps, so it costs nothing."""
-
-    address: int  # of the top left pixel
-    row_step: int
-    column_step: int
-    height: int
-    width: int
-    owner: Any  # keeps the memory alive
-
-    @classmethod
-    def of(cls, interface: dict[str, Any], owner: Any) -> "Raster":
-        """From the array interface of an interleaved image."""
-        height, width, channels = interface["shape"]
-        row_step, column_step, _ = interface.get("strides") or (width * channels, channels, 1)
-        return cls(interface["data"][0], row_step, column_step, height, width, owner)
-
-    @property
-    def size(self) -> Size:
-        return Size(self.height, self.width)
-
-    @property
-    def last_pixel(self) -> View:
-        return View(self.size, self.height - 1, self.width - 1, Size(1, 1))
-
-    def upright(self, orientation: int) -> "Raster":
-        address, row_step, column_step, height, width, owner = self
-        transpose, flip_rows, flip_columns = _TO_UPRIGHT[orientation]
-        if transpose:
-            height, width, row_step, column_step = width, height, column_step, row_step
-        if flip_rows:
-            address, row_step = address + (height - 1) * row_step, -row_step
-        if flip_columns:
-            address, column_step = address + (width - 1) * column_step, -column_step
-        return Raster(address, row_step, column_step, height, width, owner)
+# For each EXIF orientation, from 1: whether to transpose the stored image, then flip its rows and columns.
+_TO_UPRIGHT = np.array(
+    [(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)]
+)
 
 
-def view_table(views: Sequence[tuple[Raster, View]]) -> tuple[int, int, NDArray[np.int64]]:
-    """The start and length of a span of memory that holds all the rasters, and a row for each view.
+def rasters_of(interfaces: Iterable[Mapping[str, Any] | None]) -> Ints:
+    """From the array interfaces of interleaved RGB images. Anything else gives a row of zeros."""
+    rows = []
+    for each in interfaces:
+        if each is None or (shape := each["shape"])[2] != 3:
+            rows.append((0, 0, 0, 0, 0, 0))
+        else:
+            steps = each.get("strides") or (3 * shape[1], 3)
+            rows.append((each["data"][0], steps[0], steps[1], shape[0], shape[1], 0))
+    return np.array(rows, np.int64)
+
+
+def upright(rasters: Ints, orientations: Ints) -> Ints:
+    if orientations.max() == 1:
+        return rasters
+    turns = _TO_UPRIGHT[orientations - 1]
+    transposed = rasters[:, [ADDRESS, COLUMN_STEP, ROW_STEP, WIDTH, HEIGHT, COLOURS]]
+    rasters, flips = np.where(turns[:, :1], transposed, rasters), turns[:, 1:]
+    rasters[:, ADDRESS] += (flips * rasters[:, STEPS] * (rasters[:, SIZE] - 1)).sum(axis=1)
+    rasters[:, STEPS] *= 1 - 2 * flips
+    return rasters
+
+
+def last_pixels(rasters: Ints) -> Ints:
+    """A view of each raster's bottom right pixel."""
+    table = np.zeros((len(rasters), views.COLUMNS), np.int64)
+    table[:, views.CANVAS], table[:, views.CORNER] = rasters[:, SIZE], rasters[:, SIZE] - 1
+    table[:, views.SIZE] = 1
+    return table
+
+
+def kernel_table(rasters: Ints, view_table: Ints) -> tuple[int, int, Ints]:
+    """The start and length of a span of memory that holds all that the views need, and a row for each.
 
     A row is: offset into the span, row step, column step, height, width; the canvas's height and width;
-    the view's top, and its first column and direction on the canvas.
+    the view's top, and its first column and direction on the canvas; the colour table's offset, or less
+    than zero.
     """
-    table = np.array(
-        [(*raster[:5], *view.canvas, view.top, *_columns(view)) for raster, view in views], np.int64
-    )
-    reach = table[:, 1:3] * (table[:, 3:5] - 1)
-    start = int((table[:, 0] + reach.clip(max=0).sum(axis=1)).min())
-    end = int((table[:, 0] + reach.clip(min=0).sum(axis=1)).max()) + 3
+    address, colours = rasters[:, ADDRESS], rasters[:, COLOURS]
+    reach = rasters[:, STEPS] * (rasters[:, SIZE] - 1)
+    start = int(colours.min(where=colours > 0, initial=(address + np.minimum(reach, 0).sum(axis=1)).min()))
+    end = int(max((address + np.maximum(reach, 0).sum(axis=1)).max() + 3, colours.max() + TABLE_BYTES))
+    table, mirror = np.empty((len(rasters), 11), np.int64), view_table[:, views.MIRROR]
+    table[:, :5], table[:, 5:9] = rasters[:, :COLOURS], view_table[:, views.CANVAS_HEIGHT : views.HEIGHT]
     table[:, 0] -= start
+    table[:, 8] += mirror * (view_table[:, views.WIDTH] - 1)
+    table[:, 9], table[:, 10] = 1 - 2 * mirror, colours - start
     return start, end - start, table
-
-
-def _columns(view: View) -> tuple[int, int]:
-    return (view.left + view.size.width - 1, -1) if view.mirror else (view.left, 1)

@@ -1,106 +1,146 @@
 """One graph on a GPU, spread over as many sessions as its input shapes need.
 
-cuDNN plans each input shape on first sight, which takes from 0.2 to several seconds, and a session keeps
-only about eight plans. So batches are padded to a few sizes, no session is given more than eight shapes,
-and all are planned before a lane is handed out: traffic never plans, and never waits for planning.
+cuDNN plans each input shape on first sight, and a session keeps only eight plans. So batches are padded to a
+few sizes, no session is given more than eight shapes, and a batch runs only on a shape that has been planned.
 """
 
+import logging
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from weakref import WeakSet, WeakValueDictionary
 
-from numpy.typing import NDArray
+import numpy as np
 
-from cnnreg.service.inference.backend import Floats, Lane, OutOfMemoryError, Source
-from cnnreg.service.inference.views import Size, View
+from cnnreg.errors import CnnregError
+from cnnreg.service.inference import prepared
+from cnnreg.service.inference.backend import GraphFile, GraphRunner, Sources
+from cnnreg.service.inference.batches import Array
+from cnnreg.service.inference.cuda.gpu import Gpu
+from cnnreg.service.inference.cuda.layout import SOURCE
+from cnnreg.service.inference.cuda.sessions import TensorSession, ViewSession
+from cnnreg.service.inference.views import COLUMNS, SIZE, Ints, Size
+
+log = logging.getLogger(__name__)
 
 SHAPES_PER_SESSION = 8
-CROP_BATCHES = (1, 8, 32, 64, 128, 256)
-WHOLE_IMAGE_BATCH_PIXELS = 48 * 224 * 224
-# Up to here a batch takes about as long as its kernels take to launch, so padding is free.
-SMALL_BATCH = 32
+# Largest first, so that the others fit in its working memory.
+SMALL_BATCHES, LARGE_BATCHES = (32, 16, 4, 1), (256, 128, 64)
+LARGEST_BATCH_PIXELS = 256 * 256 * 256
+# This many take about as long as the kernels take to launch, so whole images need no smaller batch.
+WHOLE_IMAGE_BATCH_PIXELS = 32 * 224 * 224
+_PLANNING_THREADS = 4
 
 
-class Session(Protocol):
-    def run(
-        self, views: Sequence[tuple[Source, View]], rows: int, size: Size, outputs: Sequence[str]
-    ) -> Sequence[Floats]:
-        """Run a batch of `rows` views, of which those past the given ones are blank."""
+class CudaRunner:
+    """Runs views of one size. `grow` plans larger batches, in the background, once that many are waiting."""
 
-    def run_tensors(
-        self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
-    ) -> Sequence[NDArray[Any]]: ...
+    def __init__(self, depth: int = 2, grow: Callable[["CudaRunner"], None] | None = None) -> None:
+        self.depth, self._grow = depth, grow
+        self.sessions: Mapping[int, ViewSession] = {}  # by the rows of their batches
 
-
-class Sessions(Protocol):
-    outputs: Sequence[str]
-
-    def open(self, *, fuse: bool = False, half: bool = True) -> Session: ...
-
-
-class CudaLane:
-    def __init__(self, session: Session, batches: Sequence[int], depth: int) -> None:
-        self._session, self._batches, self.depth = session, batches, depth
+    def plan(self, session: ViewSession, rows: int, size: Size) -> None:
+        session.run(np.zeros(0, SOURCE), np.zeros((0, COLUMNS), np.int64), rows, size, session.outputs[:1])
+        self.sessions = dict(sorted({**self.sessions, rows: session}.items()))
 
     def batch_size(self, waiting: int, running: Sequence[int]) -> int:
-        """All that wait, unless much of their padded batch would be blank."""
+        """All that wait, unless much of a large batch would be blank. Behind a running batch, they gather."""
+        if self._grow and waiting >= min(LARGE_BATCHES):
+            threading.Thread(target=self._grow, args=[self], name="planning").start()
+            self._grow = None
         padded = self._padded(waiting)
-        if padded <= SMALL_BATCH or waiting >= 0.75 * padded:
+        if running and waiting < running[0]:
+            return 0
+        if padded <= max(SMALL_BATCHES) or waiting >= 0.75 * padded:
             return min(waiting, padded)
-        return max((rows for rows in self._batches if rows <= waiting), default=waiting)
+        return max(rows for rows in self.sessions if rows <= waiting)
 
-    def run(self, views: Sequence[tuple[Source, View]], outputs: Sequence[str]) -> Sequence[Floats]:
-        results = self._session.run(views, self._padded(len(views)), views[0][1].size, outputs)
-        return [result[: len(views)] for result in results]
+    def run(self, sources: Sources, views: Ints, outputs: Sequence[str]) -> Sequence[Array]:
+        rows = self._padded(len(views))
+        return self.sessions[rows].run(sources, views, rows, Size(*views[0, SIZE].tolist()), outputs)
 
     def _padded(self, count: int) -> int:
-        return next((rows for rows in self._batches if rows >= count), self._batches[-1])
+        return next((rows for rows in self.sessions if rows >= count), max(self.sessions))
 
 
 class CudaNetwork:
-    def __init__(self, sessions: Sessions, *, fixed_size: bool) -> None:
-        self.outputs: Collection[str] = sessions.outputs
-        self._sessions, self._fixed_size = sessions, fixed_size
+    def __init__(self, gpu: Gpu, graph: GraphFile) -> None:
+        self.outputs: Collection[str] = ()
+        self._gpu, self._graph = gpu, graph
+        self._prepared = cache(partial(prepared.get, graph, prepared.FOR_GPU))
+        self._sessions = WeakSet[ViewSession | TensorSession]()
         # Weak, so that a session goes when the last model that uses its sizes does.
-        self._lanes: WeakValueDictionary[Size | None, CudaLane] = WeakValueDictionary()
-        self._as_it_is: Session | None = None
+        self._runners: WeakValueDictionary[Size | None, CudaRunner] = WeakValueDictionary()
+        self._as_it_is: TensorSession | None = None
         self._lock = threading.Lock()
 
-    def lanes(self, sizes: Collection[Size]) -> Mapping[Size, Lane]:
-        lanes = {size: lane for size in sizes if (lane := self._lanes.get(size))}
-        missing = sorted(set(sizes) - set(lanes))
-        per_session = SHAPES_PER_SESSION // (len(CROP_BATCHES) if self._fixed_size else 2)
-        for first in range(0, len(missing), per_session):
-            # Fusing biases is worth its slow planning only for the one hot size.
-            session = self._sessions.open(fuse=self._fixed_size)
-            for size in missing[first : first + per_session]:
-                # Two batches at once: one is cut or reduced while the other runs.
-                lanes[size] = self._lanes[size] = CudaLane(session, self._plan(session, size), depth=2)
-        return lanes
+    @property
+    def size(self) -> int:
+        return sum(session.size for session in self._sessions.copy())
 
-    def lane_for_any_size(self) -> Lane:
-        """It plans as it goes, so it has its own session and never more than one worker."""
-        lane = self._lanes.get(None) or CudaLane(self._sessions.open(), (1,), depth=1)
-        return self._lanes.setdefault(None, lane)
+    def runners(self, sizes: Collection[Size]) -> Mapping[Size, GraphRunner]:
+        runners = {size: runner for size in sizes if (runner := self._runners.get(size))}
+        missing = sorted(set(sizes) - set(runners), key=lambda size: -size.area)
+        groups = [
+            missing[first : first + SHAPES_PER_SESSION]
+            for first in range(0, len(missing), SHAPES_PER_SESSION)
+        ]
+        self._prepared()
+        with ThreadPoolExecutor(_PLANNING_THREADS, "planning") as threads:
+            for planned in threads.map(
+                self._for_crops if self._graph.fixed_size else self._for_whole_images, groups
+            ):
+                runners |= planned
+        self._runners.update(runners.items())
+        return runners
 
-    def run_tensors(
-        self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str]
-    ) -> Sequence[NDArray[Any]]:
+    def runner_for_any_size(self) -> GraphRunner:
+        """It plans as it goes, so it has its own session and never more than one thread."""
+        if not (runner := self._runners.get(None)):
+            runner = CudaRunner(depth=1)
+            runner.sessions = {1: self._open()}
+        return self._runners.setdefault(None, runner)
+
+    def run_tensors(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
         with self._lock:
-            self._as_it_is = self._as_it_is or self._sessions.open(half=False)
-        return self._as_it_is.run_tensors(inputs, outputs)
+            self._as_it_is = self._as_it_is or TensorSession(self._gpu, self._graph.path)
+            self._sessions.add(self._as_it_is)
+        return self._as_it_is.run(inputs, outputs)
 
-    def _plan(self, session: Session, size: Size) -> list[int]:
-        """Run each batch size once, and return those that fit in memory."""
-        whole = min(16, max(2, WHOLE_IMAGE_BATCH_PIXELS // size.area // 2 * 2))
-        planned: list[int] = []
-        for rows in CROP_BATCHES if self._fixed_size else sorted({2, whole}):
-            try:
-                session.run([], rows, size, self._sessions.outputs[:1])
-            except OutOfMemoryError:
-                if not planned:
-                    raise
-                break
-            planned.append(rows)
-        return planned
+    def _for_crops(self, sizes: Sequence[Size]) -> dict[Size, CudaRunner]:
+        (size,) = sizes
+        session, runner = self._open(), CudaRunner(grow=partial(self._plan_large_batches, size))
+        for rows in SMALL_BATCHES:
+            runner.plan(session, rows, size)
+        return {size: runner}
+
+    def _for_whole_images(self, sizes: Sequence[Size]) -> dict[Size, CudaRunner]:
+        session, runners = self._open(), {size: CudaRunner() for size in sizes}
+        for size, runner in runners.items():
+            pairs = max(1, round(WHOLE_IMAGE_BATCH_PIXELS / size.area / 2))  # an image and its mirror
+            runner.plan(session, min(2 * pairs, max(SMALL_BATCHES)), size)
+        return runners
+
+    def _plan_large_batches(self, size: Size, runner: CudaRunner) -> None:
+        """With biases fused into the convolutions, which is quicker but takes seconds to plan."""
+        session = None
+        for rows in LARGE_BATCHES:
+            if rows * size.area <= LARGEST_BATCH_PIXELS and threading.main_thread().is_alive():
+                try:
+                    session = session or self._open(fuse=True)
+                    runner.plan(session, rows, size)
+                except CnnregError as error:
+                    log.warning("running without batches of %d views, and so more slowly: %s", rows, error)
+
+    def _open(self, *, fuse: bool = False) -> ViewSession:
+        graph = self._prepared()
+        assert graph is not None
+        session = ViewSession(self._gpu, graph, fuse=fuse)
+        if session.left_on_cpu and not self.outputs:
+            log.warning(
+                "the GPU can't run %s, so the CPU does, slowly", ", ".join(sorted(session.left_on_cpu))
+            )
+        self._sessions.add(session)
+        self.outputs = session.outputs
+        return session

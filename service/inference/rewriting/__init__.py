@@ -1,4 +1,4 @@
-"""A graph's form for a loaded CPU: the same answers, up to rounding, in standard ONNX operators."""
+"""Making prepared graphs. A CPU's form gives the same answers, up to rounding, in standard operators."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _OLDEST_OPSET = 13
 
 
 def rewrite(graph: Path, target: Path) -> bool:
-    """Write that form, unless nothing would gain."""
+    """Write the form for a loaded CPU, unless nothing would gain."""
     model = ir.load(graph, format="protobuf")
     if model.opset_imports[""] < _OLDEST_OPSET:
         return False

@@ -1,12 +1,17 @@
-"""Prints the path of a graph's rewritten form, if it has one, and removes it on reading a line."""
+"""`FORM GRAPH TARGET SIDE`: write a graph's prepared form, or nothing if it would gain nothing."""
 
+import shutil
 import sys
-import tempfile
 from pathlib import Path
 
+from cnnreg.service.inference.prepared import FOR_GPU
 from cnnreg.service.inference.rewriting import rewrite
+from cnnreg.service.inference.rewriting.checking import same_answers
+from cnnreg.service.inference.rewriting.half import to_half_precision
 
-with tempfile.TemporaryDirectory(prefix="cnnreg-") as folder:
-    if rewrite(Path(sys.argv[1]), rewritten := Path(folder, "graph.onnx")):
-        print(rewritten, flush=True)
-        sys.stdin.readline()  # which also ends if the parent dies
+form, graph, target, side = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
+if form == FOR_GPU:
+    target.write_bytes(to_half_precision(graph))
+elif rewrite(graph, target) and not same_answers(graph, target, side):
+    shutil.rmtree(target.parent)
+    target.parent.mkdir()

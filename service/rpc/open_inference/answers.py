@@ -1,108 +1,92 @@
-"""The worker's half of the Open Inference calls."""
+"""What Open Inference's calls mean, as operations."""
 
 import asyncio
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from cnnreg.errors import CnnregError, UsageError
-from cnnreg.registry import Route, Version
-from cnnreg.registry.references import members
-from cnnreg.service.inference.classifier import Outcome, check_ensemble, check_member_count, name_of
-from cnnreg.service.inference.programs import Model, crop_classification
-from cnnreg.service.rpc.answers import score
-from cnnreg.service.rpc.gateway import check_image_count
-from cnnreg.service.rpc.open_inference.original import Unchanged
-from cnnreg.service.rpc.open_inference.questions import (
-    Answer,
-    Question,
-    best_classes,
-    check_outputs,
-    raise_failures,
-)
-from cnnreg.service.rpc.open_inference.signatures import (
-    ERROR,
-    IMAGE,
-    PIXELS,
-    PROBABILITIES,
-    Signature,
-    Tensor,
-    common_signature,
-    own_signature,
-)
-from cnnreg.service.rpc.open_inference.tensors import Array
-from cnnreg.service.rpc.pool import Served
-from cnnreg.service.rpc.worker import Classifying, Worker
+from cnnreg.errors import CnnregError, UsageError, listing
+from cnnreg.registry import Version
+from cnnreg.service.inference.batches import Array, Tensor
+from cnnreg.service.inference.scores import best_classes
+from cnnreg.service.inference.signatures import Signature, TensorSpec, own_signature
+from cnnreg.service.inference.tensors import check_outputs
+from cnnreg.service.requests.ensemble import Ensemble
+from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.requests.operations import Classify, RunTensor
+from cnnreg.service.rpc.open_inference.signatures import ERROR, IMAGE, PIXELS, PROBABILITIES, common_signature
 
-_AS_CROPPED = Classifying("center")
+# Formatting more classes than this would hold up other calls.
+_CLASSES_ON_THE_LOOP = 1000
 
 
-async def load(worker: Worker, reference: str) -> None:
-    ensemble = await worker.ensemble(reference, Classifying(all_probabilities=True))
-    if len(ensemble) == 1 and own_signature(ensemble[0].route.stable.manifest):
-        await worker.served(members(reference)[0], Unchanged())
+@dataclass(frozen=True)
+class Question:
+    reference: str
+    input: str
+    tensor: Array
+    outputs: Mapping[str, int]  # name → how many best classes, or 0 for the tensor itself; none: the usual
+    tta: str | None
+    scales: tuple[int, ...]
+    seconds_left: float | None
 
 
-async def describe(worker: Worker, reference: str) -> tuple[list[str], Signature]:
+@dataclass(frozen=True)
+class Answer:
+    model: str
+    version: str
+    outputs: dict[str, Array]
+    tta: str | None
+    untrained: bool
+
+
+async def load(gateway: Gateway, reference: str) -> None:
+    if _own_signature(await gateway.load(reference, Classify(probabilities=True))):
+        await gateway.load(reference, RunTensor())
+
+
+async def describe(gateway: Gateway, reference: str) -> tuple[list[str], Signature]:
     """The versions that a reference leads to, and the tensors to advertise.
 
     An imported model shows only its own, since its existing clients choose their tensors from the metadata.
     """
-    names = members(reference)
-    check_member_count(len(names))
-    routes: list[Route] = [await asyncio.to_thread(worker.pool.route, name) for name in names]
-    check_ensemble([route.stable for route in routes])
-    first = routes[0]
-    if len(routes) > 1:
-        return [_numbers([route.stable for route in routes])], common_signature(first.stable.manifest)
-    versions = [str(version.number) for version in (first.stable, first.canary) if version]
-    return versions, own_signature(first.stable.manifest) or common_signature(first.stable.manifest)
+    ensemble = await gateway.resolve(reference)
+    first, *others = ensemble.routes
+    canary = [str(first.canary.number)] if first.canary and not others else []
+    signature = _own_signature(ensemble) or common_signature(first.stable.manifest)
+    return [_numbers(ensemble.versions), *canary], signature
 
 
-async def infer(worker: Worker, question: Question) -> Answer:
+async def infer(gateway: Gateway, question: Question) -> Answer:
     """An imported graph may itself call its input `image` or `pixels`, so the name alone doesn't decide."""
     tensor = question.tensor
     if question.input == IMAGE and tensor.dtype == object and tensor.shape[1:] in ((), (1,)):
-        check_outputs(question, (PROBABILITIES, ERROR))
-        use = Classifying(question.tta, question.scales, all_probabilities=True)
-        scored = await score(worker, question.reference, use, tensor.ravel().tolist(), question.seconds_left)
-        return await _answer(question, scored)
+        operation = Classify(question.tta, question.scales, top=1, probabilities=True)
+        return await _classify(gateway, question, operation, tensor.ravel().tolist())
     if question.tta not in (None, "center") or question.scales:
         raise UsageError(f"pixels are run as they come; for tta or scales, send files as {IMAGE!r}")
-    names = members(question.reference)
-    if len(names) == 1 and question.input != PIXELS:
-        return await _run_unchanged(worker, names[0], question)
-    ensemble = await worker.ensemble(question.reference, _AS_CROPPED)
-    version = ensemble[0].route.stable
-    if len(names) == 1 and (own := own_signature(version.manifest)) and own.inputs[0].name == PIXELS:
-        return await _run_unchanged(worker, names[0], question)
+    ensemble = await gateway.resolve(question.reference)
+    (version, *_), own = ensemble.versions, _own_signature(ensemble)
+    its_own = own and (question.input != PIXELS or own.inputs[0].name == PIXELS)
+    if its_own and tensor.dtype != object:
+        return await _run_tensor(gateway, question)
     if (question.input, tensor.dtype.name, tensor.shape[3:]) != (PIXELS, "uint8", (3,)):
-        raise _unknown_input(question, version)
-    check_outputs(question, (PROBABILITIES, ERROR))
-    return await _answer(question, await _score_crops(worker, ensemble, tensor, question.seconds_left))
+        inputs = (own if own and its_own else common_signature(version.manifest)).inputs
+        sent = TensorSpec(question.input, tensor.dtype.name, tensor.shape)
+        raise UsageError(f"{version} takes {' or '.join(map(str, inputs))}, not {sent}")
+    return await _classify(gateway, question, Classify(top=1, probabilities=True, cropped=True), list(tensor))
 
 
-async def _score_crops(
-    worker: Worker, ensemble: Sequence[Served[Model]], crops: Array, seconds_left: float | None
-) -> list[tuple[list[Model], Outcome]]:
-    check_image_count(len(crops))
-    routed = [[member.pick(crop.tobytes()) for member in ensemble] for crop in crops]
-    jobs = [
-        (name_of(models), partial(crop_classification, crop, models))
-        for crop, models in zip(crops, routed, strict=True)
-    ]
-    return list(zip(routed, await worker.run(jobs, seconds_left), strict=True))
-
-
-async def _answer(question: Question, scored: Sequence[tuple[list[Model], Outcome]]) -> Answer:
+async def _classify(gateway: Gateway, question: Question, operation: Classify, images: list[Array]) -> Answer:
     """A bad image fails the request, unless `error` is asked for: a row of NaN would pass for class 0."""
-    routed = [[model.version for model in models] for models, _ in scored]
-    labels, outcomes = routed[0][0].manifest.labels, [outcome for _, outcome in scored]
+    check_outputs(question.outputs, (PROBABILITIES, ERROR))
+    answers = await gateway.run(question.reference, operation, images, question.seconds_left)
+    models, outcomes = zip(*answers, strict=True)
     if ERROR not in question.outputs:
-        raise_failures(outcomes, f"; ask for the output {ERROR!r} to have the other images answered")
-    missing = np.full(len(labels), np.nan, np.float32)
-    rows = [missing if isinstance(each, CnnregError) else each.probabilities for each in outcomes]
+        _raise_failures(outcomes)
+    missing = np.full(len(models[0].labels), np.nan, np.float32)
+    rows = np.stack([missing if isinstance(each, CnnregError) else each.probabilities for each in outcomes])
     outputs = {}
     for name, top in (question.outputs or {PROBABILITIES: 0}).items():
         if name == ERROR:
@@ -110,56 +94,74 @@ async def _answer(question: Question, scored: Sequence[tuple[list[Model], Outcom
                 [[str(each) if isinstance(each, CnnregError) else ""] for each in outcomes], object
             )
         else:
-            outputs[name] = await best_classes(np.stack(rows), top, labels) if top else np.stack(rows)
-    numbers = [_numbers(versions) for versions in routed]
+            outputs[name] = await _ranked(rows, top, models[0].labels) if top else rows
+    numbers = [_numbers(model.versions) for model in models]
     return Answer(
-        model="+".join(version.name for version in routed[0]),
+        model="+".join(version.name for version in models[0].versions),
         version=numbers[0] if len(set(numbers)) == 1 else ",".join(numbers),
         outputs=outputs,
-        tta=",".join(dict.fromkeys(models[0].protocol.name for models, _ in scored)),
-        untrained=not all(version.manifest.trained for versions in routed for version in versions),
+        tta=",".join(dict.fromkeys(model.method for model in models)),
+        untrained=any(model.untrained for model in models),
     )
 
 
-async def _run_unchanged(worker: Worker, reference: str, question: Question) -> Answer:
+async def _run_tensor(gateway: Gateway, question: Question) -> Answer:
     """A canary takes whole requests here, as two graphs' outputs need not fit in one tensor."""
-    served = await worker.served(reference, Unchanged())
-    offer = served.pick(question.tensor.tobytes() if served.route.canary else b"")
-    version, original = offer.version, offer.original
-    if original is None:
-        raise _unknown_input(question, version)
-    names = [output.name for output in original.signature.outputs]
-    check_outputs(question, names)
-    wanted = question.outputs or dict.fromkeys(names, 0)
     # Triton's configurations often hide a batch of one with `reshape`.
     bare = question.tensor.ndim == 3
     tensor = question.tensor[None] if bare else question.tensor
-    pieces = original.pieces(question.input, tensor, list(wanted))
-    jobs = [(str(version), partial(original.task, piece, tuple(wanted))) for piece in pieces]
-    outcomes = await worker.run(jobs, question.seconds_left)
-    raise_failures(outcomes)
-
-    outputs = {}
-    results = [outcome for outcome in outcomes if not isinstance(outcome, CnnregError)]
-    for (name, top), parts in zip(wanted.items(), zip(*results, strict=True), strict=True):
-        values, drop_batch = np.concatenate(parts) if len(parts) > 1 else np.asarray(parts[0]), bare
-        if top:
+    operation = RunTensor(question.input, tuple(question.outputs))
+    ((model, outputs),) = await gateway.run(
+        question.reference, operation, [Tensor(tensor)], question.seconds_left
+    )
+    if isinstance(outputs, CnnregError):
+        raise outputs
+    (version,) = model.versions
+    for name, values in outputs.items():
+        drop_batch = bare
+        if top := question.outputs.get(name):
             if values.dtype == object or values.size % len(tensor):
                 raise UsageError(
                     f"the output {name!r} has no classes to rank; ask for it without classification"
                 )
-            labels = version.manifest.labels if name == original.signature.output else ()
-            values = await best_classes(values.reshape(len(tensor), -1), top, labels)
-            drop_batch |= original.input.shape[0] == 1  # as Triton does for a model that doesn't batch
+            signature = own_signature(version.manifest)
+            assert signature is not None
+            values = await _ranked(
+                values.reshape(len(tensor), -1), top, model.labels * (name == signature.output)
+            )
+            drop_batch |= signature.inputs[0].shape[0] == 1  # as Triton does for a model that doesn't batch
         outputs[name] = values.squeeze(0) if drop_batch and values.shape[:1] == (1,) else values
     return Answer(version.name, str(version.number), outputs, tta=None, untrained=False)
+
+
+def _own_signature(ensemble: Ensemble) -> Signature | None:
+    return own_signature(ensemble.versions[0].manifest) if len(ensemble.versions) == 1 else None
 
 
 def _numbers(versions: Sequence[Version]) -> str:
     return "+".join(str(version.number) for version in versions)
 
 
-def _unknown_input(question: Question, version: Version) -> UsageError:
-    image, pixels = common_signature(version.manifest).inputs
-    sent = Tensor(question.input, question.tensor.dtype.name, question.tensor.shape)
-    return UsageError(f"{version} takes {image} or {pixels}, not {sent}")
+def _raise_failures(outcomes: Sequence[object]) -> None:
+    if failures := {place: each for place, each in enumerate(outcomes) if isinstance(each, CnnregError)}:
+        (place, error), *others = failures.items()
+        if len(outcomes) == 1:
+            raise error
+        also = f" (also failed: {listing(place for place, _ in others)})" if others else ""
+        advice = f"; ask for the output {ERROR!r} to have the other images answered"
+        raise type(error)(f"image {place}: {error}{also}{advice * (len(failures) < len(outcomes))}")
+
+
+async def _ranked(scores: Array, top: int, labels: Sequence[str]) -> Array:
+    """The classification extension: `score:index:label`, best first, and empty for a row without scores."""
+
+    def ranked() -> Array:
+        classes, best = best_classes(scores.astype(np.float64), top)
+        table = np.full(classes.shape, "", object)
+        for row in np.flatnonzero(~np.isnan(scores).any(axis=1)):
+            pairs = zip(best[row].tolist(), classes[row].tolist(), strict=True)
+            table[row] = [f"{score:f}:{at}" + (f":{labels[at]}" if labels else "") for score, at in pairs]
+        return table
+
+    many = len(scores) * max(top, 32) > _CLASSES_ON_THE_LOOP
+    return await asyncio.to_thread(ranked) if many else ranked()

@@ -1,4 +1,4 @@
-"""The front end's half of the Open Inference calls."""
+"""The Open Inference service: its messages to questions, and answers back."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
@@ -13,11 +13,11 @@ from google.protobuf.message_factory import GetMessageClass
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.protos import open_inference_pb2 as pb
 from cnnreg.registry.references import check_name
-from cnnreg.service.rpc import metrics
-from cnnreg.service.rpc.answers import list_models
-from cnnreg.service.rpc.gateway import Context, Gateway, in_order, reported
+from cnnreg.service.requests import metrics
+from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.rpc.calls import Context, Reported, in_order
 from cnnreg.service.rpc.open_inference import answers, signatures, tensors
-from cnnreg.service.rpc.open_inference.questions import Answer, Question
+from cnnreg.service.rpc.open_inference.answers import Answer, Question
 from cnnreg.service.rpc.open_inference.signatures import IMAGE, PIXELS
 
 _PACKAGE = "inference"
@@ -53,7 +53,7 @@ def public_file() -> FileDescriptorProto:
 
 def _reporting(answer: Callable[[Any, Context], Awaitable[Any]]) -> Callable[[Any, Context], Awaitable[Any]]:
     async def handle(request: Any, context: Context) -> Any:
-        async with reported(context, answer.__name__):
+        async with Reported(context, answer.__name__):
             return await answer(request, context)
 
     return handle
@@ -61,7 +61,7 @@ def _reporting(answer: Callable[[Any, Context], Awaitable[Any]]) -> Callable[[An
 
 class _Service:
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway, self._ask = gateway, gateway.ask
+        self._gateway = gateway
 
     async def ServerLive(self, *_: object) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -76,23 +76,25 @@ class _Service:
 
     async def ModelReady(self, request: pb.ModelRequest, _: Context) -> pb.ModelReadyResponse:
         try:
-            await self._ask(answers.load)(_reference(request.name, request.version))
+            await answers.load(self._gateway, _reference(request.name, request.version))
         except CnnregError:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
     async def ModelMetadata(self, request: pb.ModelRequest, _: Context) -> pb.ModelMetadataResponse:
-        versions, signature = await self._ask(answers.describe)(_reference(request.name, request.version))
+        versions, signature = await answers.describe(self._gateway, _reference(request.name, request.version))
         # The name as it was given, alias and all: perf_analyzer sends its requests to this one.
         return signatures.metadata(request.name, versions, signature)
 
     async def ModelConfig(self, request: pb.ModelRequest, _: Context) -> pb.ModelConfigResponse:
-        _versions, signature = await self._ask(answers.describe)(_reference(request.name, request.version))
+        _versions, signature = await answers.describe(
+            self._gateway, _reference(request.name, request.version)
+        )
         return pb.ModelConfigResponse(config=signatures.config(request.name, signature))
 
     async def RepositoryIndex(self, *_: object) -> pb.RepositoryIndexResponse:
         index = pb.RepositoryIndexResponse()
-        for summary in await self._ask(list_models)():
+        for summary in await self._gateway.models():
             name, _colon, number = summary.model.partition(":")
             index.models.add(name=name, version=number, state="READY")  # each loads on demand
         return index
@@ -102,22 +104,17 @@ class _Service:
     ) -> pb.RepositoryModelLoadResponse:
         if request.parameters:
             raise UsageError("a load takes no configuration or files; register a model with `cnnreg import`")
-        await self._ask(answers.load)(request.model_name)
+        await answers.load(self._gateway, request.model_name)
         return pb.RepositoryModelLoadResponse()
 
     async def ModelInfer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        question = _question(request, context)
-        tensor = question.tensor
-        size = sum(map(len, tensor.flat)) if tensor.dtype == object else tensor.nbytes
-        kind = (question.reference, question.tta, question.scales, tensor.shape)
-        with self._gateway.refusals.attempt(kind, question.seconds_left):
-            return _response(request.id, await self._ask(answers.infer, size)(question))
+        return _response(request.id, await answers.infer(self._gateway, _question(request, context)))
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.ModelInferRequest], context: Context
     ) -> AsyncIterator[pb.ModelStreamInferResponse]:
         responses = in_order(requests, partial(self._infer_on_stream, context))
-        async with reported(context, "ModelStreamInfer"), aclosing(responses):
+        async with Reported(context, "ModelStreamInfer"), aclosing(responses):
             async for response in responses:
                 response.infer_response.parameters["triton_final_response"].bool_param = True
                 yield response

@@ -1,54 +1,21 @@
 """The tensors that a version takes and gives, and how the protocol describes them."""
 
-from typing import Literal
-
-import msgspec
-
 from cnnreg.limits import MAX_REQUEST_IMAGES
 from cnnreg.protos import open_inference_pb2 as pb
-from cnnreg.registry.manifest import ORIGINAL, Manifest
-from cnnreg.service.rpc.open_inference.tensors import datatype
+from cnnreg.registry.manifest import Manifest
+from cnnreg.service.inference.signatures import FREE, Signature, TensorSpec, datatype
 
-FREE = -1
 IMAGE, PIXELS = "image", "pixels"
 PROBABILITIES, ERROR = "probabilities", "error"
 PLATFORM = "onnxruntime_onnx"
-
-
-class Tensor(msgspec.Struct, frozen=True):
-    name: str
-    dtype: str  # as NumPy spells it
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.name[:200]!r} as {datatype(self.dtype)} {list(self.shape)}"
-
-
-class Signature(msgspec.Struct, frozen=True, kw_only=True):
-    """A request brings one of the inputs. The fields are those of an imported manifest's details."""
-
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    output: str  # the one that holds the classes' scores
-    layout: Literal["nchw", "nhwc"] = "nhwc"
-    channels: Literal["rgb", "bgr", "grey"] = "rgb"
-
-    @property
-    def has_batch_axis(self) -> bool:
-        return all(tensor.shape[:1] == (FREE,) for tensor in self.inputs + self.outputs)
-
-
-def own_signature(manifest: Manifest) -> Signature | None:
-    """That of the graph that a version was imported from."""
-    return msgspec.convert(manifest.details["import"], Signature) if ORIGINAL in manifest.files else None
 
 
 def common_signature(manifest: Manifest) -> Signature:
     """What every version answers to. `error` goes unlisted: tools ask for all that is listed."""
     crop = manifest.preprocessing.crop
     return Signature(
-        inputs=(Tensor(IMAGE, "object", (FREE, 1)), Tensor(PIXELS, "uint8", (FREE, crop, crop, 3))),
-        outputs=(Tensor(PROBABILITIES, "float32", (FREE, len(manifest.labels))),),
+        inputs=(TensorSpec(IMAGE, "object", (FREE, 1)), TensorSpec(PIXELS, "uint8", (FREE, crop, crop, 3))),
+        outputs=(TensorSpec(PROBABILITIES, "float32", (FREE, len(manifest.labels))),),
         output=PROBABILITIES,
     )
 
@@ -84,6 +51,6 @@ def config(name: str, signature: Signature) -> pb.ModelConfig:
     return config
 
 
-def _data_type(tensor: Tensor) -> str:
+def _data_type(tensor: TensorSpec) -> str:
     name = "TYPE_" + datatype(tensor.dtype).replace("BYTES", "STRING")
     return name if name in pb.DataType.keys() else "TYPE_INVALID"  # noqa: SIM118

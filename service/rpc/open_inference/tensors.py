@@ -2,16 +2,14 @@
 
 import math
 import struct
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cnnreg.errors import UsageError, listing
+from cnnreg.limits import check_image_count
 from cnnreg.protos import open_inference_pb2 as pb
-from cnnreg.service.rpc.gateway import check_image_count
-
-Array = NDArray[Any]
+from cnnreg.service.inference.batches import Array
+from cnnreg.service.inference.signatures import datatype
 
 _LENGTH = struct.Struct("<I")
 # What an image can come as: the little-endian dtype of its raw form, and the field of its typed form.
@@ -22,11 +20,6 @@ _INPUT_TYPES = {
     "FP32": ("<f4", "fp32_contents"),
     "FP64": ("<f8", "fp64_contents"),
 }
-
-
-def datatype(dtype: str) -> str:
-    """The protocol's name for a NumPy dtype."""
-    return "BYTES" if dtype == "object" else dtype.replace("float", "fp").upper()
 
 
 def unpack(tensor: pb.InferTensor, raw: bytes | None) -> Array:

@@ -20,6 +20,7 @@ STAGE_SECONDS = Histogram(
     "cnnreg_stage_seconds", "How long a batch took", ["stage", "model"], buckets=_SECONDS
 )
 LOAD_FAILURES = Counter("cnnreg_load_failures", "Versions that failed to load", ["model", "reason"])
+DECODER_FALLBACKS = Counter("cnnreg_decoder_fallbacks", "JPEGs that Pillow read after a GPU had tried")
 REGISTRY_ERRORS = Counter("cnnreg_registry_errors", "Failed polls of the registry")
 
 

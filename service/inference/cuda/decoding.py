@@ -1,0 +1,165 @@
+"""Images into device memory: nvImageCodec decodes plain JPEGs, and Pillow the rest."""
+
+import importlib
+import io
+import os
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import cupy as cp
+import numpy as np
+from PIL import Image
+
+from cnnreg.errors import CnnregError
+from cnnreg.images import probe
+from cnnreg.service.inference import batches
+from cnnreg.service.inference.backend import Sources
+from cnnreg.service.inference.batches import ImageBatch, Mask
+from cnnreg.service.inference.cpu import PillowDecoder
+from cnnreg.service.inference.cuda import layout
+from cnnreg.service.inference.cuda.colour import colour_table
+from cnnreg.service.inference.cuda.gpu import Gpu
+from cnnreg.service.inference.views import Ints, Size
+
+CACHED_COLOUR_TABLES = 64  # of 0.4 MB each
+_KEPT_BYTES = 2**31
+_MISSING_DATA = 128  # the grey that libjpeg paints where a file runs out
+
+
+class UploadingDecoder:
+    """Pillow's pixels. An image with one canvas is resized to it here; the kernel makes several from one."""
+
+    full_size = False
+
+    def __init__(self, gpu: Gpu, pillow: PillowDecoder) -> None:
+        self._gpu, self._pillow = gpu, pillow
+        self.depth, self.accepts, self.batch_size = pillow.depth, pillow.accepts, pillow.batch_size
+
+    def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        # From twice the size, a second resize changes as little as decoding at reduced size does.
+        alike = (canvases == canvases[:, :1]).all(axis=(1, 2))[:, None]
+        sizes = np.where(alike, canvases[:, 0], np.minimum(images.sizes, 2 * canvases.max(axis=1)))
+        decoded, errors = self._pillow.decode(images, sizes[:, None])
+        return _sources([self._gpu.upload(*each.values()) if each else None for each in decoded]), errors
+
+
+class Codecs:
+    """The few nvImageCodec decoders that all threads share. `kind` says what decodes, if anything does."""
+
+    count = 2
+
+    def __init__(self, gpu: Gpu) -> None:
+        library = _import_quietly("nvidia.nvimgcodec")
+        self._gpu, self._as_stored = gpu, library.DecodeParams(apply_exif_orientation=False)
+        self._colours = lru_cache(CACHED_COLOUR_TABLES)(self._upload_colours)
+        self._unchanged = gpu.upload(np.array([[1] * 3, [0] * 3], np.float32))
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        runtime, kinds = cp.cuda.runtime, library.BackendKind
+        # Or the driver would unmap the decoded images' memory at every synchronisation.
+        pool = runtime.deviceGetDefaultMemPool(gpu.index)
+        runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
+
+        def open_decoder(*backends: Any) -> Any:
+            # With fancy upsampling its pixels are exactly Pillow's.
+            return library.Decoder(gpu.index, 4, list(map(library.Backend, backends)), ":fancy_upsampling=1")
+
+        # Not its CPU_ONLY, which would hide that the GPU doesn't decode.
+        decoders = [
+            open_decoder(kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU) for _ in range(self.count)
+        ]
+        trials = {"in hardware": open_decoder(kinds.HW_GPU_ONLY), "with CUDA": decoders[0]}
+        Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "JPEG")
+        sample = ImageBatch.of([probe(file.getvalue())])
+        self.kind = next(
+            (kind for kind, decoder in trials.items() if self._decode(decoder, sample)[1][0]), None
+        )
+        for decoder in decoders:
+            self._idle.put(decoder)
+
+    def decode(self, images: ImageBatch) -> tuple[Sources, Mask]:
+        """The images, upright and with their colour tables, and which of them are whole."""
+        decoder = self._idle.get()
+        try:
+            sources, whole = self._decode(decoder, images)
+        finally:
+            self._idle.put(decoder)
+        rasters, kinds = sources["raster"], images.headers[:, batches.KIND].tolist()
+        rasters[:] = layout.upright(rasters, images.headers[:, batches.ORIENTATION])
+        for place, profile in enumerate(images.profiles):
+            if profile and (table := self._colours(profile, kinds[place])) is not None:
+                rasters[place, layout.COLOURS], sources["colours"][place] = table.data.ptr, table
+        return sources, whole & (rasters[:, layout.SIZE] == images.sizes).all(axis=1)
+
+    def _decode(self, decoder: Any, images: ImageBatch) -> tuple[Sources, Mask]:
+        """An image isn't whole if it failed, or ends in the grey of missing data."""
+        with self._gpu.using() as stream:
+            try:
+                decoded = decoder.decode(images.data, params=self._as_stored, cuda_stream=stream.ptr)
+            except RuntimeError:  # one file that it can't parse must not fail the others
+                decoded = [None] * len(images.data)
+            sources = _sources(decoded)
+            whole: Mask = sources["raster"][:, layout.ADDRESS] != 0
+            rasters = sources["raster"][whole]
+            corners = self._gpu.cut(
+                rasters, layout.last_pixels(rasters), len(whole), Size(1, 1), self._unchanged
+            )
+            whole[whole] = (corners.get()[: len(rasters)] != _MISSING_DATA).any(axis=(1, 2, 3))
+        return sources, whole
+
+    def _upload_colours(self, profile: bytes, kind: int) -> Any:
+        table = colour_table(profile, grey=kind == batches.GREY_JPEG)
+        return None if table is None else self._gpu.upload(table)
+
+
+class JpegDecoder:
+    depth, full_size = Codecs.count, True
+
+    def __init__(
+        self,
+        codecs: Codecs,
+        fallback: UploadingDecoder,
+        on_fallback: Callable[[int], None],
+        pixels: int,
+        capacity: int,
+    ) -> None:
+        self._codecs, self._fallback, self._on_fallback = codecs, fallback, on_fallback
+        self._most_pixels, self._capacity = pixels, capacity
+
+    def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
+        return (images.headers[:, batches.KIND] <= batches.GREY_JPEG) & (images.areas <= self._most_pixels)
+
+    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+        return min(waiting, self._capacity)
+
+    def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        sources, whole = self._codecs.decode(images)
+        (failed,) = (~whole).nonzero()
+        if not len(failed):
+            return sources, {}
+        # Pillow reads what the GPU couldn't, or gives the same error as on a CPU.
+        self._on_fallback(len(failed))
+        sources[failed], errors = self._fallback.decode(images.take(failed), canvases[failed])
+        return sources, {int(failed[place]): error for place, error in errors.items()}
+
+
+def _sources(images: Sequence[Any]) -> Sources:
+    sources = np.zeros(len(images), layout.SOURCE)
+    sources["pixels"] = np.fromiter(images, object, len(images))
+    interfaces = (None if image is None else image.__cuda_array_interface__ for image in images)
+    sources["raster"] = layout.rasters_of(interfaces)
+    return sources
+
+
+def _import_quietly(module: str) -> Any:
+    """nvImageCodec prints an error for each of its optional decoders, which we neither install nor use."""
+    standard_error = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            return importlib.import_module(module)
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)

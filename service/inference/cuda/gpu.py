@@ -1,0 +1,77 @@
+"""A GPU's streams and memory, and the launch of the kernel that cuts views."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy as cp
+import numpy as np
+from cupyx import jit
+
+from cnnreg.service.inference.batches import Array
+from cnnreg.service.inference.cuda.faults import explained
+from cnnreg.service.inference.cuda.kernel import cut_views
+from cnnreg.service.inference.cuda.layout import kernel_table
+from cnnreg.service.inference.views import Ints, Size
+
+BLOCK = Size(8, 32)
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # CuPy calls its JIT experimental
+    _cut_views = jit.rawkernel()(cut_views)
+
+
+class _OwnStream(threading.local):
+    def __init__(self, index: int) -> None:
+        with cp.cuda.Device(index):
+            self.stream = cp.cuda.Stream(non_blocking=True, priority=-1)  # its work is short
+
+
+class Gpu:
+    """All networks run in turn on the `compute` stream. Decoding and copies overlap them on other streams."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        with cp.cuda.Device(index):
+            self.compute = cp.cuda.Stream(non_blocking=True)
+        self._own = _OwnStream(index)
+
+    @contextmanager
+    def using(self, stream: Any = None) -> Iterator[Any]:
+        """Make this GPU and a stream current, by default the thread's own, and explain CUDA's errors."""
+        with (
+            cp.cuda.Device(self.index),
+            stream or self._own.stream as current,
+            explained(current.synchronize),
+        ):
+            yield current
+
+    def upload(self, values: Array) -> Any:
+        with self.using() as stream:
+            array = cp.asarray(np.ascontiguousarray(values))
+            stream.synchronize()
+        return array
+
+    def download(self, address: int, shape: list[int]) -> Array:
+        """Floats that the device has finished writing."""
+        values = np.empty(shape, np.float32)
+        with self.using() as stream:
+            runtime = cp.cuda.runtime
+            runtime.memcpyAsync(
+                values.ctypes.data, address, values.nbytes, runtime.memcpyDeviceToHost, stream.ptr
+            )
+            stream.synchronize()
+        return values
+
+    def cut(self, rasters: Ints, views: Ints, rows: int, size: Size, normalization: Any) -> Any:
+        """Queue a batch of `rows` views on the current stream. Those past the given ones are blank."""
+        batch = cp.zeros((rows, *size, 3), cp.float16)
+        if len(views):
+            start, length, table = kernel_table(rasters, views)
+            # Always past 32 bits, or CuPy would compile a second kernel for long spans under traffic.
+            length = max(length, 2**32)
+            span = cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(start, length, rasters, self.index), 0)
+            blocks = (-(-size.width // BLOCK.width), -(-size.height // BLOCK.height), len(views))
+            arguments = (cp.ndarray(length, cp.uint8, span), cp.asarray(table), normalization, batch)
+            _cut_views(blocks, (BLOCK.width, BLOCK.height), arguments)
+        return batch

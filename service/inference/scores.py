@@ -1,0 +1,43 @@
+"""Arithmetic on scores."""
+
+import numpy as np
+
+from cnnreg.errors import CnnregError
+from cnnreg.service.inference.batches import Array, Floats
+from cnnreg.service.inference.views import Ints
+
+NOT_FINITE = "the model's scores are not finite; its weights may be damaged or overflow here"
+# Up to this many, taking the maximum again and again is quicker than a sort.
+_FEW_CLASSES = 32
+
+
+class NotFiniteError(CnnregError):
+    """The model failed on this image, and will again."""
+
+
+def check_finite(values: Floats) -> None:
+    if not np.isfinite(values).all():
+        raise NotFiniteError(NOT_FINITE)
+
+
+def softmax(logits: Floats, axis: int = 0) -> Floats:
+    """Logits that are NaN or infinitely high give NaN."""
+    with np.errstate(invalid="ignore"):
+        powers: Floats = logits - logits.max(axis, keepdims=True)
+    np.exp(powers, out=powers)
+    powers /= powers.sum(axis, keepdims=True)
+    return powers
+
+
+def best_classes(scores: Array, top: int) -> tuple[Ints, Array]:
+    """Each row's `top` classes and their scores, best first; of equals, the lower index."""
+    top, rows = min(top, scores.shape[1]), np.arange(len(scores))
+    if top > _FEW_CLASSES:
+        classes = np.argsort(-scores, axis=1, kind="stable")[:, :top]
+    else:
+        # Below every other score, so that no class is taken twice even where scores are infinitely low.
+        left, classes = np.maximum(scores, np.finfo(scores.dtype).min), np.empty((len(scores), top), np.int64)
+        for rank in range(top):
+            classes[:, rank] = best = left.argmax(axis=1)
+            left[rows, best] = -np.inf
+    return classes, scores[rows[:, None], classes]

@@ -1,0 +1,85 @@
+"""Shared memory through which images reach a device's process, which then never copies them."""
+
+import mmap
+import os
+import tempfile
+import threading
+from bisect import bisect_left, insort
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnreg.errors import OverloadedError
+from cnnreg.service.inference.batches import KIND, PIXELS, ImageBatch, Pixels
+from cnnreg.service.inference.views import Ints
+
+SIZE = 2**31  # only the pages that have been written take memory
+_KEPT = 2**27  # pages past this are given back after use
+_ALIGNMENT = 64
+
+
+class PackedImages(NamedTuple):
+    """An `ImageBatch` whose data is in an arena."""
+
+    starts: list[int]
+    lengths: list[int]
+    headers: Ints
+    profiles: list[bytes | None]
+    layouts: list[tuple[str, tuple[int, ...]]] | None  # the dtype and shape of each, if they are arrays
+
+    def unpack(self, memory: Pixels) -> ImageBatch:
+        data = [memory[start : start + n] for start, n in zip(self.starts, self.lengths, strict=True)]
+        if self.layouts:
+            data = [
+                flat.view(kind).reshape(shape) for flat, (kind, shape) in zip(data, self.layouts, strict=True)
+            ]
+        return ImageBatch(data, self.headers, self.profiles)
+
+
+class Arena:
+    """The writer's side. A batch takes the lowest gap that fits, so steady traffic reuses the same pages."""
+
+    def __init__(self) -> None:
+        # Not /dev/shm, which has 64 MB in a container.
+        linux = hasattr(os, "memfd_create")
+        self.file = os.fdopen(os.memfd_create("cnnreg"), "r+b") if linux else tempfile.TemporaryFile()  # noqa: SIM115
+        self.file.truncate(SIZE)
+        self._memory = mmap.mmap(self.file.fileno(), SIZE)
+        self._used = [(SIZE, SIZE)]  # starts and ends, in order
+        self._lock = threading.Lock()
+
+    def pack(self, images: ImageBatch) -> PackedImages:
+        data, layouts = images.data, None
+        if images.headers[0, KIND] >= PIXELS:
+            layouts = [(each.dtype.str, each.shape) for each in data]
+            data = [np.ascontiguousarray(each).data.cast("B") for each in data]
+        lengths = list(map(len, data))
+        *offsets, size = accumulate((length + -length % _ALIGNMENT for length in lengths), initial=0)
+        first = self._reserve(size + -size % mmap.PAGESIZE)
+        starts = [first + offset for offset in offsets]
+        for start, content in zip(starts, data, strict=True):
+            self._memory[start : start + len(content)] = content
+        return PackedImages(starts, lengths, images.headers, images.profiles, layouts)
+
+    def free(self, images: PackedImages) -> None:
+        with self._lock:
+            start, end = self._used.pop(bisect_left(self._used, (images.starts[0], 0)))
+            if end > _KEPT and hasattr(mmap, "MADV_REMOVE"):
+                self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def _reserve(self, size: int) -> int:
+        with self._lock:
+            free = 0
+            for start, end in self._used:
+                if start - free >= size:
+                    insort(self._used, (free, free + size))
+                    return free
+                free = end
+        raise OverloadedError("the server is full (too many bytes are queued); try again shortly")
+
+
+def attach(descriptor: int) -> Pixels:
+    """The reader's side."""
+    with os.fdopen(descriptor, "r+b") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), SIZE), np.uint8)

@@ -1,0 +1,72 @@
+"""What a reference means: one model, or several whose answers are averaged."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from cnnreg.errors import ConflictError, UsageError
+from cnnreg.registry import Route, Version
+from cnnreg.registry.references import members
+
+MAX_MEMBERS = 8
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """A route for each member of `a+b`. A plain reference has one."""
+
+    routes: tuple[Route, ...]
+
+    def __post_init__(self) -> None:
+        _check_count(len(self.routes))
+        first, *others = self.versions
+        for other in others:
+            if other.manifest.labels != first.manifest.labels:
+                raise ConflictError(
+                    f"{first} and {other} have different labels, so they can't form an ensemble"
+                )
+
+    @classmethod
+    def resolve(cls, reference: str, route: Callable[[str], Route]) -> Self:
+        return cls(tuple(map(route, member_references(reference))))
+
+    @classmethod
+    def of(cls, versions: Sequence[Version]) -> Self:
+        return cls(tuple(map(Route, versions)))
+
+    @cached_property
+    def versions(self) -> tuple[Version, ...]:
+        """The stable ones."""
+        return tuple(route.stable for route in self.routes)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for ensembles that route every image alike."""
+        return "+".join(map(describe, self.routes))
+
+    @cached_property
+    def has_canary(self) -> bool:
+        return any(route.canary for route in self.routes)
+
+
+def member_references(reference: str) -> list[str]:
+    references = members(reference)
+    _check_count(len(references))
+    return references
+
+
+def one_model(reference: str, action: str) -> str:
+    first, *others = members(reference)
+    if others:
+        raise UsageError(f"an ensemble can't {action}; name one model")
+    return first
+
+
+def describe(route: Route) -> str:
+    return f"{route.stable}, and {route.canary} for {route.share:g}%" if route.canary else str(route.stable)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_MEMBERS:
+        raise UsageError(f"an ensemble of {count} models is too large; the limit is {MAX_MEMBERS}")

@@ -1,0 +1,129 @@
+"""The way from any protocol's front end to the workers. It checks a request and picks a worker for it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
+from cnnreg.limits import MAX_REQUEST_BYTES, check_image_count
+from cnnreg.records import ModelDescription, ModelSummary
+from cnnreg.service.inference import protocols
+from cnnreg.service.inference.batches import Input, Pixels, Tensor
+from cnnreg.service.requests.admission import FULL, Admission
+from cnnreg.service.requests.dispatch import Dispatcher
+from cnnreg.service.requests.ensemble import Ensemble, one_model
+from cnnreg.service.requests.link import AsyncLink
+from cnnreg.service.requests.local import checked
+from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve
+from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation, Outcome
+
+MAX_QUEUED_BYTES = 8 * MAX_REQUEST_BYTES
+# After this long, a call's remaining headers are read on a thread, so that other calls go on.
+_INLINE_SECONDS = 0.002
+
+
+class Gateway:
+    """One of `frontends` that share the workers."""
+
+    def __init__(self, frontends: int = 1) -> None:
+        self.draining, self.requests = False, 0
+        self._frontends, self._bytes = frontends, 0
+        self._workers: list[Dispatcher] = []
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._workers) and not self.draining
+
+    async def keep_linked(self, socket: Path, changed: Callable[[], Awaitable[None]]) -> None:
+        """Stay connected to the worker at `socket`, and to each one that replaces it."""
+        while True:
+            link, (capacity,) = await AsyncLink.connect(socket)
+            admission = Admission(capacity.queue // self._frontends, 16 * capacity.pixels // self._frontends)
+            self._workers.append(worker := Dispatcher(link, admission))
+            await changed()
+            await link.lost.wait()
+            self._workers.remove(worker)
+            await changed()
+
+    async def run(
+        self,
+        reference: str,
+        operation: Operation[Any, Outcome],
+        images: Sequence[bytes | Pixels | Tensor],
+        seconds_left: float | None,
+    ) -> list[tuple[ModelInfo, Outcome | CnnregError]]:
+        """For each file, crop or tensor, the models that it was routed to, and their outcome or its error."""
+        check_image_count(len(images))
+        worker, size = self._least_busy(), sum(map(_size, images))
+        if self._bytes + size > MAX_QUEUED_BYTES:
+            raise OverloadedError(FULL.format("too many bytes are queued"))
+        self._bytes, self.requests = self._bytes + size, self.requests + 1
+        try:
+            headers, deadline = list[Input | CnnregError](), time.monotonic() + _INLINE_SECONDS
+            for image in images:
+                if time.monotonic() > deadline:
+                    headers += await asyncio.to_thread(list, map(_checked, images[len(headers) :]))
+                    break
+                headers.append(_checked(image))
+            return await worker.run(reference, operation, images, headers, seconds_left)
+        finally:
+            self._bytes, self.requests = self._bytes - size, self.requests - 1
+
+    async def load(self, reference: str, operation: AnyOperation) -> Ensemble:
+        ready: Ready = await self._ask(Load(reference, operation))
+        return ready.ensemble
+
+    async def resolve(self, reference: str) -> Ensemble:
+        ensemble: Ensemble = await self._ask(Resolve(reference))
+        return ensemble
+
+    async def models(self) -> list[ModelSummary]:
+        return [
+            ModelSummary(str(each), each.network, list(each.aliases), not each.trained)
+            for each in await self._ask(ListVersions())
+        ]
+
+    async def describe(self, reference: str) -> ModelDescription:
+        (version,) = (await self.resolve(one_model(reference, "be described"))).versions
+        manifest = version.manifest
+        return ModelDescription(
+            model=str(version),
+            network=manifest.network,
+            labels=list(manifest.labels),
+            protocols=protocols.suitable(manifest),
+            default_protocol=manifest.default_protocol,
+            resize=manifest.preprocessing.resize,
+            crop=manifest.preprocessing.crop,
+            scales=list(manifest.scales),
+            origin=manifest.origin.kind,
+            licence=manifest.origin.licence or "",
+            untrained=not manifest.trained,
+        )
+
+    async def _ask(self, request: Request) -> Any:
+        worker, self.requests = self._least_busy(), self.requests + 1
+        try:
+            return await worker.ask(request)
+        finally:
+            self.requests -= 1
+
+    def _least_busy(self) -> Dispatcher:
+        if not self.ready:
+            raise UnavailableError(
+                f"the server is {'stopping' if self.draining else 'restarting'}; try again"
+            )
+        return min(self._workers, key=lambda worker: worker.admission.calls)
+
+
+def _checked(image: bytes | Pixels | Tensor) -> Input | CnnregError:
+    return checked(image) if isinstance(image, bytes) else image
+
+
+def _size(image: Any) -> int:
+    return (
+        len(image)
+        if isinstance(image, bytes)
+        else int((image.values if isinstance(image, Tensor) else image).nbytes)
+    )

@@ -1,0 +1,65 @@
+"""All that passes between a device's process and those that feed it. Each message travels with a number.
+
+A request's replies have its number. The last is an error, `Results` marked as last, or the type named here.
+"""
+
+from typing import NamedTuple
+
+from cnnreg.errors import CnnregError
+from cnnreg.service.inference.backend import Capacity
+from cnnreg.service.requests.arena import PackedImages
+from cnnreg.service.requests.ensemble import Ensemble
+from cnnreg.service.requests.operations import AnyOperation, ModelInfo
+
+
+class Hello(NamedTuple):
+    """The device's first message."""
+
+    capacity: Capacity
+
+
+class Resolve(NamedTuple):
+    """Replied to with an `Ensemble`."""
+
+    reference: str
+
+
+class ListVersions(NamedTuple):
+    """Replied to with a list of the registry's `Summary`."""
+
+
+class Load(NamedTuple):
+    """Replied to with `Ready`."""
+
+    reference: str
+    operation: AnyOperation
+
+
+class Ready(NamedTuple):
+    ensemble: Ensemble
+    models: list[dict[int, ModelInfo]]  # for each member, its loaded versions by number
+
+
+class Run(NamedTuple):
+    """Replied to with `Results`, as they come."""
+
+    images: PackedImages
+    operation: AnyOperation
+    # The rest is for a server, where models come and go.
+    reference: str = ""
+    ensemble: str = ""  # the key of the one that the sender knows
+    numbers: tuple[int, ...] = ()  # each member's version
+    calls: int = 1  # that travel together
+
+
+class Cancel(NamedTuple):
+    """Of the `Run` with the same number."""
+
+    rows: list[int] | None = None
+
+
+class StaleError(CnnregError):
+    """The reply to a `Run` whose reference has moved since the sender's `Load`."""
+
+
+Request = Resolve | ListVersions | Load | Run

@@ -1,0 +1,226 @@
+"""The loaded models, kept in step with the registry."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
+from cnnreg.registry import Registry, Route, Summary, Version
+from cnnreg.registry.references import Reference
+from cnnreg.service.inference.backend import OutOfMemoryError
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.requests import metrics
+from cnnreg.service.requests.ensemble import describe
+from cnnreg.service.requests.operations import AnyOperation, Model
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+RETRY_SECONDS = 10.0
+MAX_ENTRIES = 64  # each has its reference polled
+
+Key = tuple[str, AnyOperation]
+
+
+@dataclass
+class Served:
+    """A route with its versions loaded. A batch keeps the model that it started with."""
+
+    route: Route
+    models: Mapping[int, Model]  # by number
+    used: float = field(default_factory=time.monotonic)
+
+
+class ModelPool:
+    """Loads on demand, swaps when a reference moves, and unloads the least recently used.
+
+    With `exposed` references, it serves only those: every version of a bare name, else just what is named.
+    """
+
+    def __init__(self, registry: Registry, engine: Engine, budget: int, exposed: Sequence[str] = ()) -> None:
+        self._registry, self._engine, self._budget = registry, engine, budget
+        self._exposed = [Reference.parse(reference) for reference in exposed]
+        self._served: dict[Key, Served] = {}
+        self._pinned: set[Key] = set()
+        self._locks: dict[str, threading.Lock] = {}
+        # By reference: where it leads now, and the last error in finding that out.
+        self._wanted: dict[str, Route] = {}
+        self._outages: dict[str, str] = {}
+        self._retry_at: dict[tuple[str, Route], float] = {}  # infinite during a swap
+        threading.Thread(target=self._follow, name="follow", daemon=True).start()
+
+    def pin(self, reference: str, operation: AnyOperation) -> None:
+        """Load it, and never unload it to make room."""
+        self._pinned.add((reference, operation))
+        self.get(reference, operation)
+
+    def cached(self, reference: str, operation: AnyOperation) -> Served | None:
+        if served := self._served.get((reference, operation)):
+            served.used = time.monotonic()
+        return served
+
+    def get(self, reference: str, operation: AnyOperation) -> Served:
+        """Blocks while it loads, but only callers of the same name."""
+        name = self.route(reference).stable.name
+        with self._locks.setdefault(name, threading.Lock()):
+            if not (served := self.cached(reference, operation)):
+                served = self._load_what_works(self.route(reference), operation)
+                self._served[reference, operation] = served
+                self._evict()
+        return served
+
+    def loaded_route(self, reference: str) -> Route | None:
+        """Where a reference is being served from, if it is. This needs no database."""
+        for (key, _), served in self._served.copy().items():
+            if key == reference:
+                return served.route
+        return None
+
+    def route(self, reference: str) -> Route:
+        if route := self.loaded_route(reference) or self.loaded_route(wanted := self._expose(reference)):
+            return route
+        loaded = (version for served in self._served.copy().values() for version in _versions(served.route))
+        return next((Route(each) for each in loaded if str(each) == wanted), None) or self._registry.route(
+            wanted
+        )
+
+    def versions(self) -> list[Summary]:
+        """Those that callers can reach."""
+        if not self._exposed:
+            return self._registry.versions()
+        whole, named = self._whole_names(), self._named_versions()
+        names = sorted({reference.name for reference in self._exposed})
+        summaries = (summary for name in names for summary in self._registry.versions(name))
+        return [summary for summary in summaries if summary.name in whole or str(summary) in named]
+
+    def _expose(self, reference: str) -> str:
+        """What to ask the registry for, if the reference is one that this server serves."""
+        wanted = Reference.parse(reference)
+        if not self._exposed or wanted.name in self._whole_names() or wanted in self._exposed:
+            return reference
+        same_name = [each for each in self._exposed if each.name == wanted.name]
+        if same_name and wanted == Reference(wanted.name):
+            return str(same_name[0])
+        if same_name and reference in self._named_versions():
+            return reference
+        raise NotFoundError(f"{reference} is not served here; this server has {listing(self._exposed)}")
+
+    def _whole_names(self) -> set[str]:
+        return {each.name for each in self._exposed if each == Reference(each.name)}
+
+    def _named_versions(self) -> set[str]:
+        named: set[str] = set()
+        for each in self._exposed:
+            with suppress(NotFoundError):
+                if each != Reference(each.name):
+                    named.update(map(str, _versions(self.route(str(each)))))
+        return named
+
+    def _load_what_works(self, route: Route, operation: AnyOperation) -> Served:
+        """Load the route. If its canary fails, serve the stable version; the follower retries."""
+        stable = self._load(Route(route.stable), operation)
+        with suppress(CnnregError):
+            return self._load(route, operation) if route.canary else stable
+        return stable
+
+    def _load(self, route: Route, operation: AnyOperation) -> Served:
+        models = {route.stable.number: self._load_version(route.stable, operation)}
+        if route.canary:
+            with suppress(
+                UsageError
+            ):  # an operation that doesn't suit the canary stays with the stable version
+                models[route.canary.number] = self._load_version(route.canary, operation)
+        return Served(route, models)
+
+    def _load_version(self, version: Version, operation: AnyOperation) -> Model:
+        while True:
+            try:
+                model: Model = operation.load(self._engine, version, self._registry.file)
+                operation.warm_up(self._engine, model)
+                return model
+            except UsageError:
+                raise
+            except Exception as error:
+                if not (isinstance(error, OutOfMemoryError) and self._unload_one()):
+                    metrics.LOAD_FAILURES.labels(str(version), type(error).__name__).inc()
+                    raise
+
+    def _evict(self) -> None:
+        """Unload until the rest fit, but spare the entry that was used last."""
+        while entries := list(self._served.copy().values()):
+            networks = {
+                network for each in entries for model in each.models.values() for network in model.networks
+            }
+            fits = len(entries) <= MAX_ENTRIES and sum(each.size for each in networks) <= self._budget
+            newest, entries, networks = max(each.used for each in entries), [], set()
+            if fits or not self._unload_one(before=newest):
+                return
+
+    def _unload_one(self, before: float = math.inf) -> bool:
+        """The least recently used. Its graphs go once no other entry or batch uses them."""
+        entries = self._served.copy().items()
+        ages = {key: each.used for key, each in entries if key not in self._pinned and each.used < before}
+        if ages:
+            oldest = min(ages, key=ages.__getitem__)
+            self._served.pop(oldest, None)
+            log.info("unloaded", extra={"reference": oldest[0]})
+        return bool(ages)
+
+    def _follow(self) -> None:
+        """Poll each reference on its own, so that one that fails or loads slowly holds up no other."""
+        while True:
+            time.sleep(POLL_SECONDS)
+            for reference in {reference for reference, _ in self._served.copy()}:
+                try:
+                    self._poll(reference)
+                    self._outages.pop(reference, None)
+                except Exception as error:
+                    metrics.REGISTRY_ERRORS.inc()
+                    if str(error) not in self._outages.values():
+                        details = {"reference": reference, "error": str(error)}
+                        log.warning("can't follow the registry; still serving", extra=details)
+                    self._outages[reference] = str(error)
+
+    def _poll(self, reference: str) -> None:
+        entries = {key: served.route for key, served in self._served.copy().items() if key[0] == reference}
+        try:
+            route = self._wanted[reference] = self._registry.route(self._expose(reference))
+        except NotFoundError:
+            self._wanted.pop(reference, None)
+            for key in entries:
+                self._served.pop(key, None)
+            return
+        stale = [key for key, served in entries.items() if served != route]
+        if stale and time.monotonic() >= self._retry_at.get((reference, route), 0):
+            self._retry_at[reference, route] = math.inf
+            threading.Thread(
+                target=self._swap, args=(reference, route, stale), name="swap", daemon=True
+            ).start()
+
+    def _swap(self, reference: str, route: Route, stale: list[Key]) -> None:
+        details, fresh = {"reference": reference, "model": describe(route)}, dict[Key, Served]()
+        try:
+            for key in stale:
+                with suppress(UsageError):
+                    fresh[key] = self._load(route, key[1])
+        except Exception as error:
+            self._retry_at[reference, route] = time.monotonic() + RETRY_SECONDS
+            log.error("can't load; the old version stays", extra={**details, "error": str(error)})
+            return
+        if self._wanted.get(reference) == route:  # it may have moved on during the load
+            for key in stale:
+                if key in fresh and (old := self._served.get(key)):
+                    self._served[key] = Served(route, fresh[key].models, old.used)
+                else:  # an operation that doesn't suit the new version goes, so that its callers learn why
+                    self._served.pop(key, None)
+            self._evict()
+            log.info("swapped", extra=details)
+        del self._retry_at[reference, route]
+
+
+def _versions(route: Route) -> list[Version]:
+    return [route.stable, route.canary] if route.canary else [route.stable]

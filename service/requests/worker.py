@@ -1,0 +1,99 @@
+"""Answering front ends' requests, in the process that owns a device."""
+
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+from cnnreg.service.inference.backend import DeviceFaultError
+from cnnreg.service.inference.budget import Caller
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.requests.ensemble import Ensemble, describe, member_references
+from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve, Run, StaleError
+from cnnreg.service.requests.operations import AnyOperation, ModelInfo
+from cnnreg.service.requests.pool import ModelPool, Served
+from cnnreg.service.requests.responder import Responder
+
+Value = TypeVar("Value")
+
+
+class Worker:
+    """Whatever needs the registry or a load gets a thread, which callers who ask for the same thing share."""
+
+    def __init__(self, engine: Engine, pool: ModelPool, on_fault: Callable[[DeviceFaultError], None]) -> None:
+        self._engine, self._pool, self._on_fault = engine, pool, on_fault
+        self._responders: set[Responder] = set()
+        self._started: dict[object, Future[object]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def busy(self) -> bool:
+        return any(responder.unanswered for responder in self._responders.copy())
+
+    def serve(self, sock: socket.socket) -> None:
+        """One front end, until it goes."""
+        self._responders.add(responder := Responder(self._engine, self._on_fault))
+        with sock:
+            for number, request in responder.requests(sock):
+                with responder.replying_with_errors(number):
+                    self._handle(responder, number, request)
+        self._responders.remove(responder)
+
+    def _handle(self, responder: Responder, number: int, request: Request) -> None:
+        def later(key: object, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
+            def finish(future: Future[Value]) -> None:
+                with responder.replying_with_errors(number):
+                    then(future.result())
+
+            self._in_thread(key, work).add_done_callback(finish)
+
+        reply = partial(responder.reply, number)
+        match request:
+            case ListVersions():
+                later("versions", self._pool.versions, reply)
+            case Resolve(reference):
+                if all(map(self._pool.loaded_route, member_references(reference))):
+                    reply(Ensemble.resolve(reference, self._pool.route))
+                else:
+                    later(reference, partial(Ensemble.resolve, reference, self._pool.route), reply)
+            case Load(reference, operation) | Run(_, operation, reference):
+                members = operation.members(reference)
+                operation = operation.for_loading(len(members))
+                then = partial(self._use, responder, number, request)
+                if len(served := self._cached(members, operation)) == len(members):
+                    then(served)
+                else:
+                    later(
+                        (reference, operation), lambda: [self._pool.get(m, operation) for m in members], then
+                    )
+
+    def _cached(self, members: list[str], operation: AnyOperation) -> list[Served]:
+        return [served for member in members if (served := self._pool.cached(member, operation))]
+
+    def _use(self, responder: Responder, number: int, request: Load | Run, served: list[Served]) -> None:
+        if isinstance(request, Load):
+            infos = [{at: ModelInfo.of(model) for at, model in each.models.items()} for each in served]
+            responder.reply(number, Ready(Ensemble(tuple(each.route for each in served)), infos))
+        elif "+".join(describe(each.route) for each in served) != request.ensemble:
+            raise StaleError
+        else:
+            models = [each.models[at] for each, at in zip(served, request.numbers, strict=True)]
+            responder.run(number, request, partial(request.operation.reducer, models), Caller(request.calls))
+
+    def _in_thread(self, key: object, work: Callable[[], Value]) -> Future[Value]:
+        def run(future: Future[object]) -> None:
+            try:
+                settle = partial(future.set_result, work())
+            except Exception as error:
+                settle = partial(future.set_exception, error)
+            with self._lock:
+                del self._started[key]
+            settle()
+
+        with self._lock:
+            if key not in self._started:
+                self._started[key] = Future()
+                threading.Thread(target=run, args=[self._started[key]], name="load", daemon=True).start()
+            return self._started[key]  # type: ignore[return-value]

@@ -1,0 +1,129 @@
+"""Run by `test_null_cuda`, in a process that has the empty CUDA."""
+
+import gc
+import logging
+import threading
+
+import cupy  # noqa: F401  # loads the stand-in
+import onnx
+import pytest
+
+from cnnreg import Classifier, Registry
+from cnnreg.errors import OverloadedError
+from cnnreg.registry.blobs import measure_file
+from cnnreg.service.inference.backend import GraphFile
+from cnnreg.service.inference.devices import open_backend
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.views import Size
+from cnnreg.service.requests.operations import Classify
+from cnnreg.service.requests.pool import ModelPool
+from tests.fake_gpu.null import counter
+from tests.serving import eventually
+from tests.support import cnnreg, encode, picture, tiny_graph, tiny_weights
+
+PHOTOS = [encode(picture(300 + 17 * step, 500), "JPEG") for step in range(60)]
+GIB = 2**30
+FAMILIES = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014"]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine(open_backend("cuda:0")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registry")
+    for network in FAMILIES:
+        cnnreg("export", network, "--untrained", "--registry", folder)
+    return Registry(folder)
+
+
+def run_all(classifier, count):
+    assert not any(each.error for each in classifier.classify((PHOTOS * 20)[:count]))
+
+
+def planning_has_ended():
+    return not any(thread.name == "planning" for thread in threading.enumerate())
+
+
+def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, registry):
+    models = [
+        Classifier("resnet50:1", registry=registry, engine=engine, tta=tta)
+        for tta in ("ten-crop", "multi-scale")
+    ]
+    run_all(models[0], 200)
+    eventually(planning_has_ended)
+    plans = counter("plans").value
+    for model in models:
+        for count in (1, 2, 7, 60, 600):
+            run_all(model, count)
+    assert counter("plans").value == plans > 0
+    assert counter("bytes").value < 3.5 * GIB
+    # Sessions share their working memory, which is safe only while all their work is on one stream.
+    assert counter("default_stream_launches").value == 0
+
+
+@pytest.mark.parametrize("network", FAMILIES)
+def test_no_family_leaves_work_to_the_cpu(engine, registry, caplog, network):
+    run_all(Classifier(f"{network}:1", registry=registry, engine=engine, tta="center"), 1)
+    assert not caplog.text
+
+
+def open_graph(engine, folder, opset, operator):
+    graph = tiny_graph(tiny_weights(), convolutional=False)
+    for node in graph.graph.node:
+        if node.op_type == "Relu":
+            node.CopyFrom(onnx.parser.parse_node(f"maps = {operator}(filtered)"))
+    onnx.save(onnx.version_converter.convert_version(graph, opset), path := folder / "graph.onnx")
+    network = engine.backend.open(GraphFile(path, measure_file(path).sha256, 32, fixed_size=True))
+    return network.runners([Size(32, 32)])
+
+
+@pytest.mark.parametrize("opset", [13, 17, 21, 22, 25])
+def test_no_opset_leaves_pooling_to_the_cpu(engine, tmp_path, caplog, opset):
+    open_graph(engine, tmp_path, opset, "MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>")
+    assert not caplog.text
+
+
+def test_work_that_is_left_to_the_cpu_is_named(engine, tmp_path, caplog):
+    open_graph(engine, tmp_path, 17, "Hardmax")
+    assert "the GPU can't run Hardmax" in caplog.text
+
+
+@pytest.fixture
+def crowded():
+    """Limits the device's memory to what is taken, and so many MiB."""
+    limit = counter("limit")
+    usual = limit.value
+
+    def leave(room):
+        gc.collect()
+        limit.value = counter("bytes").value + room * 2**20
+
+    yield leave
+    limit.value = usual
+
+
+def test_a_model_that_does_not_fit_unloads_another_but_never_a_named_one(engine, registry, crowded, caplog):
+    pool, operation = ModelPool(registry, engine, budget=80 * GIB), Classify("center")
+    pool.pin("lenet5:1", operation)
+    pool.get("alexnet-2012:1", operation)
+    crowded(1)
+    with caplog.at_level(logging.INFO):
+        pool.get("resnet50:1", operation)
+    assert [pool.cached(name, operation) is None for name in ("lenet5:1", "alexnet-2012:1")] == [False, True]
+    crowded(-(2**10))
+    with pytest.raises(OverloadedError, match="out of memory"):
+        pool.get("alexnet-2012:1", operation)
+    assert pool.cached("lenet5:1", operation)
+
+
+def test_large_batches_that_do_not_fit_are_left_out_with_a_warning(engine, registry, crowded, caplog):
+    model = Classifier("resnet50:1", registry=registry, engine=engine, tta="ten-crop")
+    crowded(0)
+    run_all(model, 200)
+    eventually(planning_has_ended)
+    assert "running without batches of 256 views" in caplog.text
+    run_all(model, 200)

@@ -1,0 +1,33 @@
+"""Our CUDA back end on ONNX Runtime's real CUDA provider, over a CUDA that computes nothing."""
+
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests import fake_gpu
+from tests.fake_gpu.null_build import build
+from tests.support import ROOT
+
+
+@pytest.mark.null_cuda
+@pytest.mark.skipif(
+    not (find_spec("cupy") and shutil.which("cc")), reason="needs Linux x86-64 and a C compiler"
+)
+def test_placement_plans_and_memory(tmp_path):
+    """In a process of its own, since the real libraries may be loaded in this one."""
+    build(tmp_path)
+    environment = fake_gpu.environment("null", NULL_CUDA=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        Path(__file__).with_name("null_cuda_scenarios.py"),
+    ]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
