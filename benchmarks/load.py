@@ -7,7 +7,6 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -83,7 +82,9 @@ def grpc_caller(address, model, tta):
 
 
 async def _call_for(address, request_fields, files, callers, seconds):
-    requests = itertools.cycle([ClassifyRequest(**request_fields, images=[file]).SerializeToString() for file in files])
+    requests = itertools.cycle(
+        [ClassifyRequest(**request_fields, images=[file]).SerializeToString() for file in files]
+    )
     options, count = [("grpc.use_local_subchannel_pool", 1)], 0
     # A server shares connections, not calls, among its front ends.
     channels = [grpc.aio.insecure_channel(address, options) for _ in range(callers // 8)]

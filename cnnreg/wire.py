@@ -1,7 +1,7 @@
 """Records to and from the messages of `cnnreg.v1`, whose fields have the same names."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,10 +11,8 @@ from msgspec.structs import asdict
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.records import Box, BoxRecord, Prediction, Record, ScoreMap
 
-Struct = TypeVar("Struct", bound=msgspec.Struct)
 
-
-def unpack(kind: type[Struct], message: Message, **others: object) -> Struct:
+def unpack[Struct: msgspec.Struct](kind: type[Struct], message: Message, **others: object) -> Struct:
     fields = {name: _plain(getattr(message, name)) for name in kind.__struct_fields__ if name not in others}
     return kind(**fields, **others)
 

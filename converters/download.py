@@ -147,7 +147,7 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return min(float(asked) if asked.isdecimal() else usual, LONGEST_PAUSE_S)
 
 
-def _progress(filename: str, have: int, response: httpx.Response) -> "tqdm[None]":
+def _progress(filename: str, have: int, response: httpx.Response) -> tqdm[None]:
     return tqdm(
         iterable=(),
         desc=f"Downloading {filename}",

@@ -137,9 +137,7 @@ def _fingerprint(manifest: Manifest, origin: Origin) -> str:
     return hashlib.sha256(msgspec.json.encode([REVISION, weights, *network], order="sorted")).hexdigest()
 
 
-def _with_same_weights(
-    registry: Registry, name: str, network: "Network", manifest: Manifest
-) -> Version | None:
+def _with_same_weights(registry: Registry, name: str, network: Network, manifest: Manifest) -> Version | None:
     """A version exported in the same way from another file that held these very weights."""
     from cnnreg.converters.weights import save_weights
 

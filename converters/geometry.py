@@ -25,7 +25,7 @@ class Map:
     def grid(self) -> Grid:
         return Grid(stride=self.stride, centre=self.centre)
 
-    def slide(self, kernel: int, stride: int = 1, pad: int = 0, ceil: bool = False) -> "Map":
+    def slide(self, kernel: int, stride: int = 1, pad: int = 0, ceil: bool = False) -> Map:
         room = self.side + 2 * pad - kernel + (stride - 1 if ceil else 0)
         return Map(
             self.channels,

@@ -246,6 +246,6 @@ def _actor() -> str:
         return named
     try:
         user = getpass.getuser()
-    except (KeyError, OSError):  # containers often run as a user with no name
+    except KeyError, OSError:  # containers often run as a user with no name
         user = f"uid {os.getuid()}"
     return f"{user}@{socket.gethostname()}"

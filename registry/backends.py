@@ -160,7 +160,7 @@ def _parse(text: str) -> URL:
     """No message here quotes the URL: where it is malformed, any part may be the password."""
     try:
         url = make_url(text)
-    except (exc.ArgumentError, ValueError):
+    except exc.ArgumentError, ValueError:
         url = None
     if url is None or (url.password is not None and text.count("@") > 1 + (url.username or "").count("@")):
         raise UsageError(

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import click
-import numpy as np
 
 from benchmarks import common
 from benchmarks.gpu.check import STEPS, WARM_UP_SECONDS, run_steps
@@ -15,6 +14,7 @@ from benchmarks.load import closed_loop, grpc_caller, many_callers
 from benchmarks.rates import listed, score_rate
 from tests.serving import Server
 from tests.support import cnnreg
+
 
 def compare(title, ours, theirs, least=None):
     ratio = ours / theirs
@@ -54,7 +54,9 @@ def measure(registry, images, device, untrained, seconds, clients):
 
     def score(tta, model=model, files=files):
         with tempfile.TemporaryDirectory() as folder:
-            return score_rate(registry, model, tta, listed(files, Path(folder)), device, seconds, WARM_UP_SECONDS)
+            return score_rate(
+                registry, model, tta, listed(files, Path(folder)), device, seconds, WARM_UP_SECONDS
+            )
 
     common.print_header("Images/s", "Ours", "Theirs", "Ratio", "Target", "")
     for tta, against_stock, against_expert in (("center", 5, 1.4), ("ten-crop", 4, None)):

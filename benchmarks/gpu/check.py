@@ -41,7 +41,11 @@ def decoding(registry, images, device):
 
 def tests(registry, images, device):
     """Those in tests/real need the hub, so `answers` stands for them."""
-    others = ["tests/inference/test_engine.py", "tests/inference/test_protocols.py", "tests/training/test_train.py"]
+    others = [
+        "tests/inference/test_engine.py",
+        "tests/inference/test_protocols.py",
+        "tests/training/test_train.py",
+    ]
     _pytest("-n", "6", *others)
 
 
@@ -102,7 +106,9 @@ def serving(registry, images, device):
 
         def totals():
             names = [f"cnnreg_batch_size_{total}" for total in ("sum", "count")]
-            return np.array([[server.metric(n, stage=stage) for stage in ("decode", "network")] for n in names])
+            return np.array(
+                [[server.metric(n, stage=stage) for stage in ("decode", "network")] for n in names]
+            )
 
         alone = closed_loop(partial(grpc_caller, server.address, "resnet50", "center"), files, 1, 1)
         print(f"One caller: p50 {alone.milliseconds(50):.1f} ms, p99 {alone.milliseconds(99):.1f} ms")
@@ -158,7 +164,17 @@ def scripts(registry, images, device):
 
 
 # With the most seconds for each, which add up to less than eight minutes.
-STEPS = {decoding: 30, tests: 80, answers: 30, start: 50, batches: 50, scoring: 75, serving: 50, swap: 60, scripts: 50}
+STEPS = {
+    decoding: 30,
+    tests: 80,
+    answers: 30,
+    start: 50,
+    batches: 50,
+    scoring: 75,
+    serving: 50,
+    swap: 60,
+    scripts: 50,
+}
 
 
 def run_steps(options):

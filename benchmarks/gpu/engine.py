@@ -59,6 +59,8 @@ class Probe(Observer):
             start, count = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - start) < duration:
                 count += next(outcomes).views > 0
-        means = {stage: np.mean(each, axis=0).round(1).tolist() for stage, each in self.batches.copy().items()}
+        means = {
+            stage: np.mean(each, axis=0).round(1).tolist() for stage, each in self.batches.copy().items()
+        }
         outcomes.close()
         return count / elapsed, means

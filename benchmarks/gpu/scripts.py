@@ -30,7 +30,11 @@ class Scripts:
         torch.backends.cudnn.benchmark = True
         workers = max(1, usable_cores() - 1)
         loader = torch.utils.data.DataLoader(
-            _Photos(files, tta), self._batch(tta), num_workers=workers, pin_memory=self._on_gpu, multiprocessing_context="fork"
+            _Photos(files, tta),
+            self._batch(tta),
+            num_workers=workers,
+            pin_memory=self._on_gpu,
+            multiprocessing_context="fork",
         )
         batches = (views.to(self._device, non_blocking=True) for views in loader)
         return self._rate((self._top_five(self._model, views) for views in batches), warm_up=3 * workers)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cnnreg.registry import Registry
 
 
-def open_registry_with(location: str | None, *references: str) -> "Registry":
+def open_registry_with(location: str | None, *references: str) -> Registry:
     """The registry, after exporting each catalogue network that is named and that it lacks."""
     from cnnreg.converters.catalogue import CATALOGUE
     from cnnreg.registry import Registry

@@ -1,11 +1,9 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 # These flags mean something else in other commands, so their variables carry the command's name.
 _OWN_VARIABLES = (
@@ -14,7 +12,9 @@ _OWN_VARIABLES = (
 )
 
 
-def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+def option[Command: Callable[..., Any]](
+    flag: str, *names: str, **settings: Any
+) -> Callable[[Command], Command]:
     """A click option that is also read from CNNREG_<FLAG>, or CNNREG_<COMMAND>_<FLAG>."""
     name = flag.removeprefix("--").split("/")[0].replace("-", "_").upper()
 

@@ -51,7 +51,7 @@ def client_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_client
 
 
-def _connect(server: str, **security: Any) -> "Client":
+def _connect(server: str, **security: Any) -> Client:
     from cnnreg.client import Client
 
     return Client(server, **security)

@@ -11,7 +11,7 @@ import grpc
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Answer, Piece, score_map_request, to_classify, to_locate
+from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, score_map_request, to_classify, to_locate
 from cnnreg.inputs import ImageLike, Images, several
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
@@ -76,7 +76,9 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _answers(self, remaining: Iterator[Piece[Answer]]) -> AsyncGenerator[Answer, None]:
+    async def _answers[Answer: (Record, BoxRecord)](
+        self, remaining: Iterator[Piece[Answer]]
+    ) -> AsyncGenerator[Answer]:
         pending: deque[asyncio.Task[list[Answer]]] = deque()
         try:
             while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
@@ -91,7 +93,7 @@ class AsyncClient(Connection):
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
 
-    async def _answer(self, piece: Piece[Answer]) -> list[Answer]:
+    async def _answer[Answer: (Record, BoxRecord)](self, piece: Piece[Answer]) -> list[Answer]:
         return piece.records(await self._call(piece.method, piece.request))
 
     async def _call(self, method: str, request: object) -> Any:

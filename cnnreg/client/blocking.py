@@ -10,7 +10,7 @@ import grpc
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Answer, Piece, score_map_request, to_classify, to_locate
+from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, score_map_request, to_classify, to_locate
 from cnnreg.inputs import ImageLike, Images
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
@@ -72,7 +72,7 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answers(self, pieces: Iterator[Piece[Answer]]) -> Iterator[Answer]:
+    def _answers[Answer: (Record, BoxRecord)](self, pieces: Iterator[Piece[Answer]]) -> Iterator[Answer]:
         pending: deque[Future[list[Answer]]] = deque()
         threads = None
         try:
@@ -90,7 +90,7 @@ class Client(Connection):
             if threads:
                 threads.shutdown(wait=False)
 
-    def _answer(self, piece: Piece[Answer]) -> list[Answer]:
+    def _answer[Answer: (Record, BoxRecord)](self, piece: Piece[Answer]) -> list[Answer]:
         return piece.records(self._call(piece.method, piece.request))
 
     def _call(self, method: str, request: object) -> Any:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -17,10 +17,8 @@ PIECE_BYTES = 8 * 2**20
 PIECES_IN_FLIGHT = 4
 SLOW_SECONDS = 0.1  # the longest that a live source is given to fill a piece
 
-Answer = TypeVar("Answer", Record, BoxRecord)
 
-
-class Piece(msgspec.Struct, Generic[Answer]):
+class Piece[Answer: (Record, BoxRecord)](msgspec.Struct):
     """One request, and what it takes to turn its response into records."""
 
     method: str
@@ -78,7 +76,9 @@ def score_map_request(model: str, image: ImageLike, scale: int | None, top: int 
     return pb.ScoreMapRequest(model=model, image=encoded(image), scale=scale or 0, top=top or 0)
 
 
-def _pieces(images: Images, empty: Callable[[], Piece[Answer]], live: bool) -> Iterator[Piece[Answer]]:
+def _pieces[Answer: (Record, BoxRecord)](
+    images: Images, empty: Callable[[], Piece[Answer]], live: bool
+) -> Iterator[Piece[Answer]]:
     """Read images into pieces, each only when it is due.
 
     A live source may block for long, so its first image is urgent, and so is any that was slow to come.

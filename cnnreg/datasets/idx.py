@@ -39,5 +39,5 @@ def _read_array(path: Path, dimensions: int) -> NDArray[np.uint8]:
             if magic != 0x800 + dimensions or not 0 < math.prod(shape) <= _LARGEST:
                 raise InputError(f"{path} is not a {dimensions}-dimensional IDX file of 1 byte to 4 GiB")
             return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
-    except (struct.error, ValueError, EOFError, gzip.BadGzipFile, zlib.error):
+    except struct.error, ValueError, EOFError, gzip.BadGzipFile, zlib.error:
         raise InputError(f"{path} is damaged or cut short; download it again") from None

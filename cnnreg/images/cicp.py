@@ -43,7 +43,7 @@ def stated_in_avif(data: bytes) -> Cicp | None:
             kind, body = properties[number - 1]
             if number and kind == b"colr" and bytes(body[:4]) == b"nclx":
                 return Cicp(*struct.unpack_from(">HH", body, 4))
-    except (LookupError, struct.error):  # a bare sequence has no primary image
+    except LookupError, struct.error:  # a bare sequence has no primary image
         pass
     return None
 

@@ -36,7 +36,7 @@ def parse_orientation(exif: bytes, xmp: bytes) -> int:
     """The same from the metadata's own bytes, at a fraction of the cost."""
     try:
         orientation = _exif_orientation(exif.removeprefix(b"Exif\0\0")) if exif else None  # some repeat it
-    except (KeyError, struct.error):
+    except KeyError, struct.error:
         orientation = None
     if orientation is None and (stated := _XMP_ORIENTATION.search(xmp)):
         orientation = int(stated[1])

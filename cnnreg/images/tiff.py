@@ -44,5 +44,5 @@ class Tiff(TiffImageFile):
         starts = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
         lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
         assert self.fp is not None
-        if max(map(operator.add, starts, lengths), default=0) > self.fp.seek(0, io.SEEK_END):
+        if max(map(operator.add, starts, lengths, strict=False), default=0) > self.fp.seek(0, io.SEEK_END):
             raise truncated("TIFF")

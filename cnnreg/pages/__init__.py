@@ -40,7 +40,7 @@ def image_uri(image: Image.Image) -> str:
     return _data_uri("image/jpeg", file)
 
 
-def figure_uri(figure: "Figure") -> str:
+def figure_uri(figure: Figure) -> str:
     file = io.BytesIO()
     figure.savefig(file, format="svg", metadata={"Date": None})
     return _data_uri("image/svg+xml", file)

@@ -51,7 +51,7 @@ class Backbone:
     features: Map
 
     @classmethod
-    def of(cls, network: Network, crop: int) -> "Backbone":
+    def of(cls, network: Network, crop: int) -> Backbone:
         form, maps, names = convolutional(network, crop), output_maps(network, crop), list(network.layers())
         cut = next(at for at, name in enumerate(names) if maps[name].side == 1 or name == form.output_name)
         trunk = {name: form.layers[name] for name in names[:cut]}

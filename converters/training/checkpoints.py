@@ -89,7 +89,7 @@ def kept_epochs(folder: Path, version: Version) -> dict[int, Path]:
 def _read(file: Path) -> dict[str, Any] | None:
     try:
         state = torch.load(file, "cpu", weights_only=True)
-    except (RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+    except RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError:
         return None
     return state if isinstance(state, dict) else None
 
@@ -120,7 +120,7 @@ def _owner(folder: Path) -> str | None:
         return str(json.loads((folder / _RUN_FILE).read_bytes())["fingerprint"])
     except FileNotFoundError:
         return None
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         return ""
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +19,6 @@ from cnnreg.registry.manifest import Preprocessing
 from cnnreg.service.inference.devices import usable_cores
 
 Positions = NDArray[np.intp]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _MOST_HELD_BYTES = 2**30
 _SURVEYED_AT_ONCE = 64
@@ -38,7 +35,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def take(self, positions: Sequence[int] | Positions) -> "Examples":
+    def take(self, positions: Sequence[int] | Positions) -> Examples:
         index = np.asarray(positions, np.intp)
         held = None if self.held is None else self.held[index]
         samples = [self.samples[at] for at in index]
@@ -102,7 +99,7 @@ def decoding_threads() -> int:
     return max(2, min(16, usable_cores() // int(processes) if processes else torch.get_num_threads()))
 
 
-def _ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def _ahead[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, with threads that keep a few results ready. Decoding and resizing release the GIL."""
     threads, items = decoding_threads(), iter(items)
     with ThreadPoolExecutor(threads) as pool:

@@ -14,7 +14,7 @@ class _Lines(tqdm):  # type: ignore[type-arg]
             print(self, file=sys.stderr, flush=True)
 
 
-def progress_bar(title: str, total: int, *, hidden: bool) -> "tqdm[Never]":
+def progress_bar(title: str, total: int, *, hidden: bool) -> tqdm[Never]:
     if sys.stderr.isatty():
         return tqdm(desc=title, total=total, unit=" images", leave=False, delay=0.5, disable=hidden)
     return _Lines(

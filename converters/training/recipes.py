@@ -74,7 +74,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         final = self.momentum if self.final_momentum is None else self.final_momentum
         return self.momentum + (final - self.momentum) * min(1, 2 * progress)
 
-    def overridden(self, overrides: Mapping[str, object]) -> "Recipe":
+    def overridden(self, overrides: Mapping[str, object]) -> Recipe:
         """With some fields changed. Values may be text: "0.5", "0.3,0.6", "false", "none".
 
         A new batch size alone scales the rate with it.

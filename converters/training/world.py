@@ -6,15 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from cnnreg.errors import UnavailableError, UsageError
 from cnnreg.service.inference.devices import choose_devices
-
-Value = TypeVar("Value")
 
 # The processes first meet after reading every image, which one machine may finish long before another.
 _PATIENCE = timedelta(hours=6)
@@ -43,7 +40,7 @@ class World:
             distributed.all_reduce(values)
         return values
 
-    def from_leader(self, value: Value) -> Value:
+    def from_leader[Value](self, value: Value) -> Value:
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0)

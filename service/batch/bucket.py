@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import batched
 from typing import IO, Any
 
 from botocore.exceptions import NoCredentialsError, ParamValidationError
@@ -19,7 +20,6 @@ from cnnreg.images.limits import check_length
 from cnnreg.registry.s3 import error_code
 from cnnreg.service.batch.keys import KeySearch, etag
 from cnnreg.service.batch.storage import S3, Stat, Store, changed_while_read, describe, in_use, persistent
-from cnnreg.service.batch.streams import batched
 
 LEASE_SECONDS = 10.0
 _RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict")
@@ -113,7 +113,7 @@ class Bucket(Store):
         self._call("delete_object", path)
 
     def remove_folder(self, path: str) -> None:
-        for names in batched((name for name, _ in self.walk(path)), 1000):
+        for names in batched((name for name, _ in self.walk(path)), 1000, strict=False):
             self._remove_all(path, names)
 
     @persistent

@@ -108,7 +108,7 @@ class Ledger:
     def clear_work(self) -> None:
         store_for(self.folder).remove_folder(f"{self.folder}/work")
 
-    def parts(self, job: Job) -> "Parts":
+    def parts(self, job: Job) -> Parts:
         return Parts(f"{self.folder}/work/{job.run}")
 
 
@@ -130,7 +130,7 @@ class Parts:
         content = store_for(self.folder).read(self.path(part))
         try:
             return pq.ParquetFile(pa.py_buffer(content or b"")).read(use_threads=False)
-        except (pa.ArrowInvalid, OSError):
+        except pa.ArrowInvalid, OSError:
             self.remove(part)
             raise IntegrityError(
                 f"the part {self.path(part)} was damaged, and must be scored again"

@@ -62,7 +62,7 @@ class Output:
                 with self.store.open(path) as file:
                     for batch in pq.ParquetFile(file, pre_buffer=False).iter_batches(1024, use_threads=False):
                         yield pa.Table.from_batches([batch]).cast(schema)
-            except (InputError, ValueError, pa.ArrowException, OSError):
+            except InputError, ValueError, pa.ArrowException, OSError:
                 raise ConflictError(
                     f"{path} is missing, or not as cnnreg wrote it; pass --overwrite instead"
                 ) from None

@@ -130,7 +130,7 @@ def _own_device(
     return []
 
 
-def _read(assignment: Assignment, sock: socket.socket, units: "Queue[Unit | None]") -> Iterator[Part]:
+def _read(assignment: Assignment, sock: socket.socket, units: Queue[Unit | None]) -> Iterator[Part]:
     link, operation = BlockingLink(sock), assignment.operation
 
     def submit(images: ImageBatch, deliver: Callable[[Results], None]) -> Callable[[], None]:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import batched
 
 from cnnreg.errors import CnnregError
 from cnnreg.service.batch.shards import Shard, is_shard
 from cnnreg.service.batch.sources import File, Source
-from cnnreg.service.batch.streams import batched
 
 _SECONDS_BEFORE_COUNTING = 1.0
 _REST_PER_SECOND_OF_COUNTING = 9
@@ -63,14 +63,14 @@ def counting(source: Source, column: str | None, progress: Progress) -> Iterator
     def count_members(file: File) -> int:
         members, rested = 0, time.thread_time()
         with suppress(CnnregError):
-            for batch in batched((name for name, _ in Shard(file.path, column)), 256):
+            for batch in batched((name for name, _ in Shard(file.path, column)), 256, strict=False):
                 members, rested = members + len(batch), rest(rested)
         return members
 
     def count() -> None:
         total, images_per_byte, rested = 0.0, dict[str, float](), time.thread_time()
         with suppress(CnnregError):  # the job's own listing reports any fault
-            for files in batched(copy.copy(source), 256):
+            for files in batched(copy.copy(source), 256, strict=False):
                 for file in files:
                     if not (is_shard(file.path) and file.stat and file.stat.size):
                         total += 1

@@ -2,14 +2,14 @@
 
 import posixpath
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain
+from itertools import batched, chain
 from typing import NamedTuple
 
 from cnnreg.errors import InputError, UnavailableError
 from cnnreg.service.batch.shards import Shard, is_shard
 from cnnreg.service.batch.sources import File, as_text
 from cnnreg.service.batch.storage import S3, store_for
-from cnnreg.service.batch.streams import ahead, batched, in_background
+from cnnreg.service.batch.streams import ahead, in_background
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.requests.local import Chunk, chunked
 
@@ -53,11 +53,11 @@ def read(units: Iterable[Unit], column: str | None, chunk_size: int) -> Generato
 
 def _read_run(unit: Unit) -> Iterator[Item]:
     store = store_for(S3 if unit.files[0].path.startswith(S3) else "/")
-    groups = batched(unit.files[unit.done :], store.files_per_read)
+    groups = batched(unit.files[unit.done :], store.files_per_read, strict=False)
     return chain.from_iterable(ahead(_read_files, groups, store.readers))
 
 
-def _read_files(files: list[File]) -> list[Item]:
+def _read_files(files: Iterable[File]) -> list[Item]:
     return [_read_file(file) for file in files]
 
 

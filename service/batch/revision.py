@@ -6,7 +6,7 @@ The old rows wait in a temporary SQLite database, so memory doesn't grow with th
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import batched, chain
 
 import msgspec
 import pyarrow as pa
@@ -15,7 +15,7 @@ from cnnreg.errors import ConflictError, InputError
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import File
 from cnnreg.service.batch.storage import S3, store_for
-from cnnreg.service.batch.streams import ahead, batched
+from cnnreg.service.batch.streams import ahead
 from cnnreg.service.batch.units import Wanted
 
 # Without --allow-loss, a revision may lose this share of the good rows, within these bounds.
@@ -48,7 +48,7 @@ class Revision:
 
     def select(self, files: Iterable[File], progress: Progress) -> Iterator[Wanted]:
         """The files to score."""
-        for batch in batched(files, 1024):
+        for batch in batched(files, 1024, strict=False):
             if self._update:
                 self._append([name for file in batch for name in self._names(file, progress)])
             else:
@@ -101,7 +101,7 @@ class Revision:
         merged = self._database.execute(
             "SELECT content FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
         )
-        for batch in batched(merged, 512):
+        for batch in batched(merged, 512, strict=False):
             yield pa.Table.from_pylist([msgspec.msgpack.decode(content) for (content,) in batch], schema)
 
     def count_dropped(self) -> int:
@@ -184,7 +184,7 @@ def _stamps(files: list[File]) -> Iterator[str | None]:
     if unknown is None:
         return map(_stamp, files)
     store = store_for(S3 if unknown.startswith(S3) else "/")
-    groups = batched(files, store.files_per_read)
+    groups = batched(files, store.files_per_read, strict=False)
     return chain.from_iterable(ahead(lambda group: list(map(_stamp, group)), groups, store.readers))
 
 

@@ -68,7 +68,7 @@ class Scorer:
         self._part_seconds = FIRST_PART_SECONDS
 
     @classmethod
-    def beside(cls, engine: Engine, assignment: Assignment) -> "Scorer":
+    def beside(cls, engine: Engine, assignment: Assignment) -> Scorer:
         loaded = assignment.load(engine)
         submit = submitter(engine, partial(assignment.operation.reducer, loaded.models))
         return cls(assignment, submit, engine.backend.capacity.window)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from itertools import takewhile
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar, final
+from typing import IO, Any, Concatenate, final
 
 import msgspec
 from fsspec.utils import glob_translate
@@ -30,10 +30,6 @@ WILDCARD = re.compile(r"[*?[]")
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # seconds, on average
 _FIRST_CONTACT_RETRIES = 6  # a store that has never answered is more likely mistyped than down
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOTDIR, errno.EISDIR}
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Owner = TypeVar("Owner", bound="Store")
 
 
 @final
@@ -96,14 +92,14 @@ class Store(ABC):
     def lock(self, path: str) -> AbstractContextManager[Callable[[], None]]:
         """Exclude other jobs until this one ends or dies. Gives a check that the lock still holds."""
 
-    def open(self, path: str) -> "LargeFile":
+    def open(self, path: str) -> LargeFile:
         """A large file, read ahead in blocks."""
         stat = self.stat(path)
         if stat is None:
             raise InputError("there is no such file")
         return self._open(path, stat)
 
-    def _open(self, path: str, stat: Stat) -> "LargeFile":
+    def _open(self, path: str, stat: Stat) -> LargeFile:
         return LargeFile(self, path, stat)
 
 
@@ -147,7 +143,7 @@ def locate(typed: str) -> str:
     return S3 + posixpath.normpath(typed.removeprefix(S3))
 
 
-def persistent(
+def persistent[Owner: "Store", **Arguments, Result](
     operation: Callable[Concatenate[Owner, str, Arguments], Result],
 ) -> Callable[Concatenate[Owner, str, Arguments], Result]:
     """Retry a store's operation on a path for about two minutes, unless the fault can't pass."""

@@ -6,19 +6,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from itertools import islice
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
-
-
-class DaemonPool(Generic[Item, Result]):
+class DaemonPool[Item, Result]:
     """Threads that call `work`. Unlike `ThreadPoolExecutor`'s, one that is retrying doesn't delay Ctrl-C."""
 
     def __init__(self, work: Callable[[Item], Result], threads: int) -> None:
@@ -47,7 +37,9 @@ class DaemonPool(Generic[Item, Result]):
             del item, future  # or an idle thread would hold on to its last result
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def ahead[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
     """Like `map`, with up to `threads` calls under way."""
     with closing(DaemonPool(work, threads)) as pool:
         pending: deque[Future[Result]] = deque()
@@ -59,7 +51,7 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -
             yield pending.popleft().result()
 
 
-def in_background(items: Generator[Item], most: int) -> Generator[Item]:
+def in_background[Item](items: Generator[Item], most: int) -> Generator[Item]:
     """The same items, and the same exception, made by a thread that stays up to `most` ahead."""
     made: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(most)
     unwanted = threading.Event()

@@ -31,7 +31,7 @@ def read_member(read_at: Callable[[int, int], bytes], offset: int) -> tuple[byte
             long_name = _pax_path(extension) if kind == _PAX else extension.partition(b"\0")[0]
             kind, name, size = _parse(blocks[length - BLOCK : length])
             name = long_name or name
-    except (ValueError, struct.error):
+    except ValueError, struct.error:
         return None
     if kind != FILE and (size or (kind != FOLDER and kind not in _LINKS)):
         return None

@@ -57,7 +57,7 @@ class Answers:
     views: NDArray[np.intp]
     images_per_second: float
 
-    def take(self, rows: NDArray[np.bool_]) -> "Answers":
+    def take(self, rows: NDArray[np.bool_]) -> Answers:
         return Answers(self.guesses[rows], self.confidence[rows], self.views[rows], self.images_per_second)
 
     def right(self, classes: NDArray[np.intp], top: int = 1) -> NDArray[np.bool_]:

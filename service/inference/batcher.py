@@ -4,7 +4,7 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from cnnreg.errors import ConflictError
 
@@ -40,22 +40,19 @@ class Work:
         return count
 
 
-WorkT = TypeVar("WorkT", bound=Work)
-
-
 class Turn:
     """One caller's place in the queue."""
 
     last_finish = 0.0
 
 
-class _Queue(Generic[WorkT]):
+class _Queue[WorkT: Work]:
     def __init__(self) -> None:
         self.heap: list[tuple[float, int, WorkT]] = []  # by when each one's next item would finish
         self.waiting = 0
 
 
-class Batcher(Generic[WorkT]):
+class Batcher[WorkT: Work]:
     """Self-clocked fair queueing: a caller's items line up in order, and callers take turns.
 
     No timer waits for a batch to fill. A free thread takes what is there, so batches grow with the load.

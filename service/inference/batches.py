@@ -41,12 +41,12 @@ class ImageBatch(NamedTuple):
     profiles: list[bytes | None]  # the ICC profiles of the JPEG kinds
 
     @classmethod
-    def of(cls, images: Sequence[Input]) -> "ImageBatch":
+    def of(cls, images: Sequence[Input]) -> ImageBatch:
         data, headers, profiles = zip(*map(_describe, images), strict=True)
         return cls(list(data), np.array(headers, np.int64), list(profiles))
 
     @classmethod
-    def join(cls, batches: Sequence["ImageBatch"]) -> "ImageBatch":
+    def join(cls, batches: Sequence[ImageBatch]) -> ImageBatch:
         data, headers, profiles = zip(*batches, strict=True)
         return cls(list(chain(*data)), np.concatenate(headers), list(chain(*profiles)))
 
@@ -58,7 +58,7 @@ class ImageBatch(NamedTuple):
     def areas(self) -> Ints:
         return self.headers[:, HEIGHT] * self.headers[:, WIDTH]
 
-    def take(self, rows: Ints) -> "ImageBatch":
+    def take(self, rows: Ints) -> ImageBatch:
         listed = rows.tolist()
         data, profiles = ([column[row] for row in listed] for column in (self.data, self.profiles))
         return ImageBatch(data, self.headers[rows], profiles)
@@ -73,7 +73,7 @@ class Results(NamedTuple):
     last: bool = False  # whether the engine is done with the batch, and has let go of its data
 
     @classmethod
-    def failed(cls, errors: dict[int, CnnregError], *, last: bool = False) -> "Results":
+    def failed(cls, errors: dict[int, CnnregError], *, last: bool = False) -> Results:
         return cls(np.zeros(0, np.int64), {}, errors, last)
 
 

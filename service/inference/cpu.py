@@ -98,7 +98,7 @@ def pillow_decoders(cores: Cores) -> list[PillowDecoder]:
 
 
 class CpuRunner:
-    def __init__(self, network: "CpuNetwork", capacity: int, depth: int) -> None:
+    def __init__(self, network: CpuNetwork, capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
 
     def batch_size(self, waiting: int, running: Sequence[int]) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -29,7 +29,6 @@ from cnnreg.service.inference.views import HEIGHT, IMAGE, WIDTH, Ints
 
 # Gives the checked local path of one of a version's files, as `Registry.file` does.
 Files = Callable[[Version, str], Path]
-Output = TypeVar("Output")
 
 # The columns of a decode table, after IMAGE: the pixels that an image holds while it decodes, and afterwards.
 _PEAK, _KEPT = 1, 2
@@ -209,7 +208,7 @@ class Engine:
         _attempt(parts, run, reduce)
 
 
-def _attempt(
+def _attempt[Output](
     parts: list[_Part], run: Callable[[list[_Part]], Output], use: Callable[[_Part, slice, Output], None]
 ) -> None:
     """Run a batch, and `use` each part's span of the output.

@@ -37,7 +37,7 @@ class Size(NamedTuple):
     def area(self) -> int:
         return self.height * self.width
 
-    def with_short_side(self, side: int) -> "Size":
+    def with_short_side(self, side: int) -> Size:
         return Size(*resized(np.array([self]), side)[0].tolist())
 
 

@@ -20,7 +20,7 @@ from cnnreg.service.requests import metrics
 from cnnreg.service.requests.admission import Admission
 from cnnreg.service.requests.link import AsyncLink
 from cnnreg.service.requests.messages import Load, Ready, Request, Run, StaleError
-from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation, Outcome
+from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation
 
 # The worker pays for each batch, not for each image. So a call of one image waits for company, until the
 # batch is this share of the like calls that are under way, which keep the device busy meanwhile.
@@ -51,9 +51,7 @@ _Entry = tuple[_Call, int, Input]  # an image, with its call and its place there
 class _Target:
     """One operation on exact versions."""
 
-    def __init__(
-        self, dispatcher: "Dispatcher", request: Load, ready: Ready, numbers: tuple[int, ...]
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Load, ready: Ready, numbers: tuple[int, ...]) -> None:
         self._link, self._admission = dispatcher.link, dispatcher.admission
         self._operation = request.operation
         self._address = request.reference, ready.ensemble.key, numbers
@@ -127,7 +125,7 @@ class _Target:
 class _Routing:
     """Where one reference and operation led when the worker was last asked. Each `Run` checks that."""
 
-    def __init__(self, dispatcher: "Dispatcher", request: Load, ready: Ready) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Load, ready: Ready) -> None:
         self._ready, self._make_target = ready, partial(_Target, dispatcher, request, ready)
         self._stable = self._make_target(numbers := tuple(each.number for each in ready.ensemble.versions))
         self._targets = {numbers: self._stable}
@@ -159,7 +157,7 @@ class Dispatcher:
             raise value
         return value
 
-    async def run(
+    async def run[Outcome](
         self,
         reference: str,
         operation: Operation[Any, Outcome],

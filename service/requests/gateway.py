@@ -17,7 +17,7 @@ from cnnreg.service.requests.ensemble import Ensemble, one_model
 from cnnreg.service.requests.link import AsyncLink
 from cnnreg.service.requests.local import checked
 from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve
-from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation, Outcome
+from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation
 
 MAX_QUEUED_BYTES = 8 * MAX_REQUEST_BYTES
 # After this long, a call's remaining headers are read on a thread, so that other calls go on.
@@ -47,7 +47,7 @@ class Gateway:
             self._workers.remove(worker)
             await changed()
 
-    async def run(
+    async def run[Outcome](
         self,
         reference: str,
         operation: Operation[Any, Outcome],

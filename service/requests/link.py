@@ -70,7 +70,7 @@ class BlockingLink(Link):
         self._connection = Connection(sock.detach())
         try:
             self.hello: Hello = self._connection.recv()[1]
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise UnavailableError(WORKER_GONE) from None
         threading.Thread(target=self._listen, name="link", daemon=True).start()
 
@@ -94,7 +94,7 @@ class AsyncLink(Link, asyncio.Protocol):
         self._unread = bytearray()
 
     @classmethod
-    async def connect(cls, path: Path) -> tuple["AsyncLink", Hello]:
+    async def connect(cls, path: Path) -> tuple[AsyncLink, Hello]:
         """Wait until the worker listens, which it does once it is warm."""
         while True:
             sock = socket.socket(socket.AF_UNIX)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from cnnreg.service.inference.batches import Array, ImageBatch, Input, Results
 from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.jobs import Reducer
-from cnnreg.service.requests.operations import ModelInfo, ModelT, Operation, Outcome
+from cnnreg.service.requests.operations import Model, ModelInfo, Operation
 
 READ_AHEAD_BYTES = 256 * 2**20
 # A chunk ends at any of these, so that a slow source doesn't hold back the images that it has given.
@@ -28,32 +28,31 @@ DEVICE_ERRORS = (UnavailableError, OverloadedError, ConflictError)
 Content = bytes | CnnregError  # an encoded image, or why it couldn't be read
 # Starts a batch, and returns what cancels it.
 Submit = Callable[[ImageBatch, Callable[[Results], None]], Callable[[], None]]
-Tag = TypeVar("Tag")
 
 
-class Chunk(NamedTuple, Generic[Tag]):
+class Chunk[Tag](NamedTuple):
     """Consecutive images, of which there may be none."""
 
     tag: Tag
     contents: Sequence[Content]
 
 
-class Loaded(Generic[ModelT]):
+class Loaded[ModelT: Model]:
     """An ensemble's versions, loaded for an operation in this process."""
 
-    def __init__(
+    def __init__[Outcome](
         self, engine: Engine, operation: Operation[ModelT, Outcome], versions: Sequence[Version], files: Files
     ) -> None:
         loading = operation.for_loading(len(versions))
         self.engine, self.models = engine, [loading.load(engine, version, files) for version in versions]
         self.info = ModelInfo.join([ModelInfo.of(model) for model in self.models])
 
-    def outcomes(
+    def outcomes[Outcome](
         self, operation: Operation[ModelT, Outcome], images: Iterable[Content]
     ) -> Iterator[Outcome | CnnregError]:
         return each_outcome(self.engine, partial(operation.reducer, self.models), operation.outcomes, images)
 
-    def named_outcomes(
+    def named_outcomes[Outcome](
         self, operation: Operation[ModelT, Outcome], images: Images
     ) -> Iterator[tuple[str, Outcome | CnnregError]]:
         """For whatever users call an image, with its name."""
@@ -66,7 +65,7 @@ class Loaded(Generic[ModelT]):
 
         return ((sources.popleft(), outcome) for outcome in self.outcomes(operation, contents()))
 
-    def run(self, operation: Operation[ModelT, Outcome], images: Sequence[Input]) -> list[Outcome]:
+    def run[Outcome](self, operation: Operation[ModelT, Outcome], images: Sequence[Input]) -> list[Outcome]:
         """One batch, in which any image's error is raised."""
         batch = ImageBatch.of(images)
         return operation.outcomes(self.engine.run(batch, operation.reducer(self.models, batch)))
@@ -90,7 +89,7 @@ def chunk_size(window: int) -> int:
     return min(CHUNK_IMAGES, window // 4)
 
 
-def chunked(items: Iterable[tuple[Tag, Content]], most: int) -> Generator[Chunk[list[Tag]]]:
+def chunked[Tag](items: Iterable[tuple[Tag, Content]], most: int) -> Generator[Chunk[list[Tag]]]:
     tags, contents, size, deadline = list[Tag](), list[Content](), 0, time.monotonic() + CHUNK_SECONDS
     for tag, content in items:
         tags.append(tag)
@@ -103,7 +102,7 @@ def chunked(items: Iterable[tuple[Tag, Content]], most: int) -> Generator[Chunk[
         yield Chunk(tags, contents)
 
 
-def each_outcome(
+def each_outcome[Outcome](
     engine: Engine,
     reducer: Callable[[ImageBatch], Reducer],
     outcomes: Callable[[Mapping[str, Array]], list[Outcome]],
@@ -118,7 +117,7 @@ def each_outcome(
             yield results.errors[row] if row in results.errors else next(answered)
 
 
-def stream(
+def stream[Tag](
     submit: Submit, window: int, chunks: Iterable[Chunk[Tag]]
 ) -> Generator[tuple[Tag, range, Results]]:
     """Each chunk's results, a span of its images at a time, in order. Their rows count from the span's start.
@@ -153,11 +152,11 @@ def stream(
             each.cancel()
 
 
-class _Pending(Generic[Tag]):
+class _Pending[Tag]:
     """A chunk whose results arrive in any order."""
 
     def __init__(
-        self, chunk: Chunk[Tag], submit: Submit, arrived: Callable[[tuple["_Pending[Tag]", Results]], None]
+        self, chunk: Chunk[Tag], submit: Submit, arrived: Callable[[tuple[_Pending[Tag], Results]], None]
     ) -> None:
         images = list(map(checked, chunk.contents))
         self.tag, self.given = chunk.tag, 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import repeat
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -47,23 +47,19 @@ class ModelInfo(NamedTuple):
     untrained: bool | msgspec.UnsetType
 
     @classmethod
-    def of(cls, model: Model) -> "ModelInfo":
+    def of(cls, model: Model) -> ModelInfo:
         version = model.version
         untrained = not version.manifest.trained or msgspec.UNSET
         return cls((version,), str(version), model.method, model.labels, model.views, untrained)
 
     @classmethod
-    def join(cls, members: Sequence["ModelInfo"]) -> "ModelInfo":
+    def join(cls, members: Sequence[ModelInfo]) -> ModelInfo:
         versions, names, methods, labels, views, untrained = zip(*members, strict=True)
         any_untrained = any(untrained) or msgspec.UNSET
         return cls(sum(versions, ()), "+".join(names), methods[0], labels[0], sum(views), any_untrained)
 
 
-ModelT = TypeVar("ModelT", bound=Model)
-Outcome = TypeVar("Outcome")
-
-
-class Operation(msgspec.Struct, Generic[ModelT, Outcome], frozen=True):
+class Operation[ModelT: Model, Outcome](msgspec.Struct, frozen=True):
     one_model_only: ClassVar[str | None] = None  # what an ensemble can't do
 
     @classmethod
@@ -73,7 +69,7 @@ class Operation(msgspec.Struct, Generic[ModelT, Outcome], frozen=True):
             [one_model(reference, cls.one_model_only)] if cls.one_model_only else member_references(reference)
         )
 
-    def for_loading(self, members: int) -> "Operation[ModelT, Outcome]":
+    def for_loading(self, members: int) -> Operation[ModelT, Outcome]:
         """Itself with only the fields that `load` needs, so that requests which differ in others share."""
         return type(self)()
 
@@ -115,7 +111,7 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
         manifests, vectors = [version.manifest for version in versions], self.probabilities or self.features
         return self.tta or protocols.default_name(manifests, all_probabilities=vectors)
 
-    def for_loading(self, members: int) -> "Classify":
+    def for_loading(self, members: int) -> Classify:
         if self.features and members > 1:
             raise UsageError("an ensemble has no features of its own; name one model")
         tta = self.tta or (protocols.FOR_ENSEMBLES if members > 1 else None)
@@ -148,14 +144,14 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
     def outcomes(self, columns: Mapping[str, Array]) -> list[Scores]:
         listed = (columns[name].tolist() for name in ("views", "classes", "scores"))
         vectors = (columns.get(name, repeat(None)) for name in ("probabilities", "features"))
-        return list(map(Scores, *listed, *vectors))
+        return list(map(Scores, *listed, *vectors, strict=False))
 
     @staticmethod
     def record(source: str, model: ModelInfo, outcome: Scores | CnnregError) -> Record:
         if isinstance(outcome, CnnregError):
             return Record(source, model.name, model.method, error=str(outcome), untrained=model.untrained)
         labels = map(model.labels.__getitem__, outcome.classes)
-        top = list(map(Prediction, outcome.classes, labels, outcome.scores))
+        top = list(map(Prediction, outcome.classes, labels, outcome.scores, strict=True))
         return Record(source, model.name, model.method, outcome.views, top, untrained=model.untrained)
 
 
@@ -179,7 +175,7 @@ class Locate(Operation[BoxModel, Located], frozen=True):
     scales: tuple[int, ...] = ()
     selection: Selection = Selection()
 
-    def for_loading(self, members: int) -> "Locate":
+    def for_loading(self, members: int) -> Locate:
         return Locate(self.scales)
 
     def load(self, engine: Engine, version: Version, files: Files) -> BoxModel:

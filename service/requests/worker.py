@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
 
 from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.budget import Caller
@@ -15,8 +14,6 @@ from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request,
 from cnnreg.service.requests.operations import AnyOperation, ModelInfo
 from cnnreg.service.requests.pool import ModelPool, Served
 from cnnreg.service.requests.responder import Responder
-
-Value = TypeVar("Value")
 
 
 class Worker:
@@ -42,7 +39,7 @@ class Worker:
         self._responders.remove(responder)
 
     def _handle(self, responder: Responder, number: int, request: Request) -> None:
-        def later(key: object, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
+        def later[Value](key: object, work: Callable[[], Value], then: Callable[[Value], None]) -> None:
             def finish(future: Future[Value]) -> None:
                 with responder.replying_with_errors(number):
                     then(future.result())
@@ -82,7 +79,7 @@ class Worker:
             models = [each.models[at] for each, at in zip(served, request.numbers, strict=True)]
             responder.run(number, request, partial(request.operation.reducer, models), Caller(request.calls))
 
-    def _in_thread(self, key: object, work: Callable[[], Value]) -> Future[Value]:
+    def _in_thread[Value](self, key: object, work: Callable[[], Value]) -> Future[Value]:
         def run(future: Future[object]) -> None:
             try:
                 settle = partial(future.set_result, work())

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -10,8 +10,6 @@ from cnnreg.errors import ERROR_KIND_KEY, CnnregError
 from cnnreg.service.requests.reporting import REQUEST_ID, CallReport
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Request = TypeVar("Request")
-Answer = TypeVar("Answer")
 
 STREAM_DEPTH = 6
 
@@ -34,9 +32,9 @@ class Reported:
             await self._context.abort(grpc.StatusCode[status], message, trailers)
 
 
-async def in_order(
+async def in_order[Request, Answer](
     requests: AsyncIterator[Request], answer: Callable[[Request], Coroutine[Any, Any, Answer]]
-) -> AsyncGenerator[Answer, None]:
+) -> AsyncGenerator[Answer]:
     """Answer a stream's requests a few at a time, each as soon as those before it are answered."""
     started = asyncio.Queue[asyncio.Task[Answer] | None]()
     room = asyncio.Semaphore(STREAM_DEPTH)

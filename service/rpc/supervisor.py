@@ -59,7 +59,7 @@ class Child:
         """What the child says next: that it is ready, or why it has stopped."""
         try:
             return self.line.recv()  # type: ignore[no-any-return]
-        except (EOFError, OSError):
+        except EOFError, OSError:
             return CnnregError(f"a server process stopped with exit code {self.process.wait()}")
 
     def end(self, seconds: float) -> None:

@@ -87,7 +87,7 @@ def test_a_damaged_header_gives_pillows_pixels_or_an_error():
             pixels, message = None, str(error)
         try:
             expected = JpegImageFile(io.BytesIO(data)).convert("RGB")
-        except (OSError, SyntaxError):
+        except OSError, SyntaxError:
             assert pixels is None
             outcomes["refused"] += 1
             continue

@@ -134,7 +134,7 @@ def history(name: str, location: str | None, as_json: bool) -> None:
         print_table(("WHEN (UTC)", "WHO", "ALIAS", "ACTION", "FROM", "TO"), map(_row, moves))
 
 
-def _row(move: "Move") -> tuple[object, ...]:
+def _row(move: Move) -> tuple[object, ...]:
     action = f"{move.action} {move.share:g}%" if move.share else move.action
     return (
         f"{move.time:%Y-%m-%d %H:%M:%S}",
@@ -166,9 +166,9 @@ def _expected(reference: str, expect: str | None) -> int | None:
 
 
 def _pass_gate(
-    registry: "Registry",
-    current: "Version",
-    candidate: "Version",
+    registry: Registry,
+    current: Version,
+    candidate: Version,
     data: Path,
     tta: str,
     device: str,
@@ -201,7 +201,7 @@ def _pass_gate(
         raise ConflictError(printable(f"{candidate} is worse than {current} on {data}; nothing changed"))
 
 
-def _print_route(reference: str, route: "Route | None", as_json: bool) -> None:
+def _print_route(reference: str, route: Route | None, as_json: bool) -> None:
     if as_json:
         stable, canary, share = (route.stable, route.canary, route.share) if route else (None, None, 0)
         print_json(

@@ -42,12 +42,12 @@ def list_versions(name: str | None, deleted: bool, location: str | None, as_json
         )
 
 
-def _row(summary: "Summary") -> tuple[object, ...]:
+def _row(summary: Summary) -> tuple[object, ...]:
     time = (summary.deleted or summary.created).isoformat(" ")[:16]
     return summary, summary.network, summary.origin if summary.trained else UNTRAINED, time, _aliases(summary)
 
 
-def _aliases(summary: "Summary") -> str:
+def _aliases(summary: Summary) -> str:
     canaries = (f"{alias} ({share:g}% canary)" for alias, share in summary.canaries.items())
     return ", ".join([*summary.aliases, *canaries])
 
@@ -78,7 +78,7 @@ def show(reference: str, location: str | None, as_json: bool) -> None:
             click.echo(printable(f"{title:{width}}  {text}"))
 
 
-def _facts(version: "Version", summary: "Summary") -> Iterator[tuple[str, object]]:
+def _facts(version: Version, summary: Summary) -> Iterator[tuple[str, object]]:
     manifest, origin, steps = version.manifest, version.manifest.origin, version.manifest.preprocessing
     yield "version", version
     yield "aliases", _aliases(summary)

@@ -33,7 +33,7 @@ def classify(
     as_json: bool,
     location: str | None,
     device: str,
-    client: "Client | None",
+    client: Client | None,
 ) -> None:
     """Classify image files, here or through a server.
 
@@ -58,7 +58,7 @@ def classify(
         _report(classifier.classify(images, top), as_json)
 
 
-def _report(records: Iterable["Record"], as_json: bool) -> None:
+def _report(records: Iterable[Record], as_json: bool) -> None:
     failed = False
     for record in records:
         (print_json if as_json else _print_record)(record)
@@ -67,7 +67,7 @@ def _report(records: Iterable["Record"], as_json: bool) -> None:
         sys.exit(SOME_RECORDS_FAILED)
 
 
-def _print_record(record: "Record") -> None:
+def _print_record(record: Record) -> None:
     if record.error is not None:
         click.echo(printable(f"{record.source}: {record.error}"))
         return

@@ -86,7 +86,7 @@ def evaluate(
     return SOME_RECORDS_FAILED if results[0].unreadable else 0
 
 
-def _print_results(results: Sequence["Result"]) -> None:
+def _print_results(results: Sequence[Result]) -> None:
     baseline = results[0]
     click.echo(
         printable(f"{baseline.model} on {baseline.data}: {baseline.images} images, on {baseline.device}")

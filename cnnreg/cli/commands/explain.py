@@ -60,15 +60,15 @@ class _Models:
     references: Sequence[str]
 
     @cached_property
-    def registry(self) -> "Registry":
+    def registry(self) -> Registry:
         return open_registry_with(self.location, *self.references)
 
     @cached_property
-    def versions(self) -> list["Version"]:
+    def versions(self) -> list[Version]:
         return [self.registry.resolve(reference) for reference in self.references]
 
     @contextmanager
-    def judge(self, device: str) -> Iterator["Judge"]:
+    def judge(self, device: str) -> Iterator[Judge]:
         from cnnreg.explain.judge import Judge
         from cnnreg.service.inference.devices import open_backend
         from cnnreg.service.inference.engine import Engine
@@ -78,13 +78,13 @@ class _Models:
             remark(f"Device: {engine.backend.description}")
             yield Judge(engine, version, self.registry.file)
 
-    def subject(self, position: int = 0) -> "Subject":
+    def subject(self, position: int = 0) -> Subject:
         version = self.versions[position]  # a wrong name needn't wait for torch
         from cnnreg.explain.inside import Subject
 
         return Subject.load(self.registry, version)
 
-    def crops(self, data: Path, limit: int, position: int = 0) -> "Crops":
+    def crops(self, data: Path, limit: int, position: int = 0) -> Crops:
         from cnnreg.explain.crops import sample_crops
 
         return sample_crops(data, self.versions[position], limit, _remark)
@@ -103,10 +103,10 @@ def _subcommand(name: str) -> Callable[[Callable[..., None]], None]:
     return lambda command: explain.add_command(click.command(name)(registry_option(json_option(command))))
 
 
-def _kind(name: str) -> Callable[[Callable[..., "Explanation"]], None]:
+def _kind(name: str) -> Callable[[Callable[..., Explanation]], None]:
     """Makes a subcommand of a function from the models and its own options to an explanation."""
 
-    def add(make: Callable[..., "Explanation"]) -> None:
+    def add(make: Callable[..., Explanation]) -> None:
         @_subcommand(name)
         @option("--output", "-o", type=_PATH, help="A .png, .jpg or .webp file.  [default: a new one, here]")
         @wraps(make)
@@ -132,7 +132,7 @@ def _kind(name: str) -> Callable[[Callable[..., "Explanation"]], None]:
 @_class
 @option("--scale", type=_POSITIVE, help="The short side to look at.  [default: by the version]")
 @device_option
-def _map(models: _Models, image: "Photo", name: str | None, scale: int | None, device: str) -> "Explanation":
+def _map(models: _Models, image: Photo, name: str | None, scale: int | None, device: str) -> Explanation:
     """A class's score map over the photo."""
     from cnnreg.explain.outside import explain_map
 
@@ -149,7 +149,7 @@ def _map(models: _Models, image: "Photo", name: str | None, scale: int | None, d
 )
 @option("--step", type=_POSITIVE, help="How far it moves each time.  [default: a third of its side]")
 @device_option
-def _occlusion(models: _Models, image: "Photo", device: str, **choices: Any) -> "Explanation":
+def _occlusion(models: _Models, image: Photo, device: str, **choices: Any) -> Explanation:
     """Probability and top class as a grey square moves."""
     from cnnreg.explain.outside import explain_occlusion
 
@@ -159,7 +159,7 @@ def _occlusion(models: _Models, image: "Photo", device: str, **choices: Any) -> 
 
 @_kind("filters")
 @_reference
-def _filters(models: _Models) -> "Explanation":
+def _filters(models: _Models) -> Explanation:
     """The first layer's filters."""
     from cnnreg.explain.inside import explain_filters
 
@@ -171,7 +171,7 @@ def _filters(models: _Models) -> "Explanation":
 @_image
 @_layer
 @_maps
-def _activations(models: _Models, image: "Photo", layer: str | None, maps: list[int]) -> "Explanation":
+def _activations(models: _Models, image: Photo, layer: str | None, maps: list[int]) -> Explanation:
     """Any layer's feature maps."""
     from cnnreg.explain.inside import explain_activations
 
@@ -183,7 +183,7 @@ def _activations(models: _Models, image: "Photo", layer: str | None, maps: list[
 @_image
 @_layer
 @_maps
-def _deconv(models: _Models, image: "Photo", layer: str | None, maps: list[int]) -> "Explanation":
+def _deconv(models: _Models, image: Photo, layer: str | None, maps: list[int]) -> Explanation:
     """Activations projected back to pixels, in a sequential network."""
     from cnnreg.explain.inside import explain_deconv
 
@@ -196,7 +196,7 @@ def _deconv(models: _Models, image: "Photo", layer: str | None, maps: list[int])
 @_layer
 @_maps
 @_limit
-def _top9(models: _Models, data: Path, layer: str | None, maps: list[int], limit: int) -> "Explanation":
+def _top9(models: _Models, data: Path, layer: str | None, maps: list[int], limit: int) -> Explanation:
     """Feature maps' nine strongest patches in a folder or data set."""
     from cnnreg.explain.inside import explain_top9
 
@@ -212,7 +212,7 @@ def _top9(models: _Models, data: Path, layer: str | None, maps: list[int], limit
 @_limit
 def _evolution(
     models: _Models, data: Path, epochs: Path, layer: str | None, maps: list[int], limit: int
-) -> "Explanation":
+) -> Explanation:
     """Feature maps' projections across the epochs of a training run."""
     from cnnreg.explain.inside import explain_evolution
 
@@ -223,7 +223,7 @@ def _evolution(
 @_references
 @_data
 @_limit
-def _responses(models: _Models, data: Path, limit: int) -> "Explanation":
+def _responses(models: _Models, data: Path, limit: int) -> Explanation:
     """The ResNet paper's layer-response plot."""
     from cnnreg.explain.inside import explain_responses
 
@@ -233,7 +233,7 @@ def _responses(models: _Models, data: Path, limit: int) -> "Explanation":
 
 @_kind("curves")
 @_references
-def _curves(models: _Models) -> "Explanation":
+def _curves(models: _Models) -> Explanation:
     """Training and validation error."""
     from cnnreg.explain.outside import explain_curves
 
@@ -279,7 +279,7 @@ def _report(
     _announce(output, models, as_json, summary, kind="report", shown=kinds, left_out=report.left_out)
 
 
-def _open(image: Path) -> "Photo":
+def _open(image: Path) -> Photo:
     from cnnreg.explain.photos import Photo
 
     return Photo.open(image)

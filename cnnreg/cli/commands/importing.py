@@ -98,7 +98,7 @@ def _labels(choice: str | None) -> tuple[str, ...] | None:
     return read_labels(Path(choice).expanduser())
 
 
-def _describe(version: "Version") -> None:
+def _describe(version: Version) -> None:
     found, sizes = version.manifest.details["import"], version.manifest.preprocessing
     remark(
         f"{version} takes {found['channels']} {found['layout']} crops of {sizes.crop} from a short side "

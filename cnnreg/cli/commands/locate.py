@@ -49,7 +49,7 @@ def locate(
     as_json: bool,
     location: str | None,
     device: str,
-    client: "Client | None",
+    client: Client | None,
 ) -> None:
     """Find boxes around the objects in image files, here or through a server.
 
@@ -79,7 +79,7 @@ def locate(
 
 
 def _report(
-    records: Iterable["BoxRecord"], images: Sequence[str], pictures: Sequence[Path], as_json: bool
+    records: Iterable[BoxRecord], images: Sequence[str], pictures: Sequence[Path], as_json: bool
 ) -> None:
     failed = False
     for record, image, picture in zip_longest(records, images, pictures):
@@ -95,7 +95,7 @@ def _report(
         sys.exit(SOME_RECORDS_FAILED)
 
 
-def _print_record(record: "BoxRecord") -> None:
+def _print_record(record: BoxRecord) -> None:
     if record.error is not None:
         click.echo(printable(f"{record.source}: {record.error}"))
         return

@@ -4,14 +4,12 @@ import io
 import textwrap
 import warnings
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Concatenate
 
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
-
-Content = ParamSpec("Content")
 
 WIDTH = 9.0  # inches
 MARGIN = 0.15
@@ -31,7 +29,7 @@ _STYLE = {
 }
 
 
-def picture(draw: Callable[Concatenate[Figure, Content], None]) -> Callable[Content, Image.Image]:
+def picture[**Content](draw: Callable[Concatenate[Figure, Content], None]) -> Callable[Content, Image.Image]:
     """Turns a function that fills a figure, and sets its height, into one that gives the picture."""
 
     def rendered(*content: Content.args, **named: Content.kwargs) -> Image.Image:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import batched
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -36,7 +37,7 @@ _PLANNING_THREADS = 4
 class CudaRunner:
     """Runs views of one size. `grow` plans larger batches, in the background, once that many are waiting."""
 
-    def __init__(self, depth: int = 2, grow: Callable[["CudaRunner"], None] | None = None) -> None:
+    def __init__(self, depth: int = 2, grow: Callable[[CudaRunner], None] | None = None) -> None:
         self.depth, self._grow = depth, grow
         self.sessions: Mapping[int, ViewSession] = {}  # by the rows of their batches
 
@@ -82,10 +83,7 @@ class CudaNetwork:
     def runners(self, sizes: Collection[Size]) -> Mapping[Size, GraphRunner]:
         runners = {size: runner for size in sizes if (runner := self._runners.get(size))}
         missing = sorted(set(sizes) - set(runners), key=lambda size: -size.area)
-        groups = [
-            missing[first : first + SHAPES_PER_SESSION]
-            for first in range(0, len(missing), SHAPES_PER_SESSION)
-        ]
+        groups = batched(missing, SHAPES_PER_SESSION, strict=False)
         self._prepared()
         with ThreadPoolExecutor(_PLANNING_THREADS, "planning") as threads:
             for planned in threads.map(

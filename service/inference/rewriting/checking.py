@@ -16,7 +16,7 @@ def same_answers(plain: Path, rewritten: Path, side: int) -> bool:
     try:
         old, new = (open_session(graph, CPU_PROVIDER, {}, 1) for graph in (plain, rewritten))
         noise = {each.name: _noise(each, side) for each in old.get_inputs()}
-        return all(map(_equal_but_for_rounding, new.run(None, noise), old.run(None, noise)))
+        return all(map(_equal_but_for_rounding, new.run(None, noise), old.run(None, noise), strict=True))
     except MemoryError:
         raise
     except Exception:
