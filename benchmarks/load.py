@@ -17,6 +17,8 @@ from cnnreg.protos.classifier_pb2 import DESCRIPTOR, ClassifyRequest, ClassifyRe
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
 
 WARM_UP_SECONDS = 2
+CALLERS = 128  # in one process
+_OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 CLASSIFY = f"/{DESCRIPTOR.services_by_name['Classifier'].full_name}/Classify"
 
 
@@ -66,7 +68,7 @@ def closed_loop(connect, images, callers, seconds, first=0):
 @contextmanager
 def stub_for(address):
     """On a connection of its own, and with none of our client's retries."""
-    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+    with grpc.insecure_channel(address, _OWN_CONNECTION) as channel:
         yield ClassifierStub(channel)
 
 
@@ -81,34 +83,37 @@ def grpc_caller(address, model, tta):
         yield call
 
 
-async def _call_for(address, request_fields, files, callers, seconds):
+async def _call_for(address, model, tta, files, seconds, probe):
     requests = itertools.cycle(
-        [ClassifyRequest(**request_fields, images=[file]).SerializeToString() for file in files]
+        [ClassifyRequest(model=model, tta=tta, images=[file]).SerializeToString() for file in files]
     )
-    options, count = [("grpc.use_local_subchannel_pool", 1)], 0
+    count, wanted = 0, True
     # A server shares connections, not calls, among its front ends.
-    channels = [grpc.aio.insecure_channel(address, options) for _ in range(callers // 8)]
+    channels = [grpc.aio.insecure_channel(address, _OWN_CONNECTION) for _ in range(CALLERS // 8)]
 
     async def caller(channel):
         nonlocal count
         classify = channel.unary_unary(CLASSIFY, response_deserializer=ClassifyResponse.FromString)
-        while time.perf_counter() < start + seconds:
+        while wanted:
             assert not (await classify(next(requests))).results[0].error
-            count += start < time.perf_counter() < start + seconds
+            count += 1
 
-    start = time.perf_counter() + 0.5
-    await asyncio.gather(*map(caller, channels * 8))
-    return count / seconds
+    callers = asyncio.gather(*map(caller, channels * 8))
+    await asyncio.sleep(1)
+    before, first = count, probe()
+    await asyncio.sleep(seconds)
+    measured, wanted = (count - before, probe() - first), False
+    await callers
+    return measured
 
 
-def _client_process(address, model, tta, files, callers, seconds):
-    return uvloop.run(_call_for(address, {"model": model, "tta": tta}, files, callers, seconds))
+def measured_load(address, model, tta, files, seconds, probe=time.perf_counter):
+    """The calls that many callers finish in some seconds after the first, and how much `probe()` grows."""
+    return uvloop.run(_call_for(address, model, tta, files, seconds, probe))
 
 
 def many_callers(address, model, tta, files, processes, seconds):
     """From several processes, as one Python client can't keep a GPU busy."""
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        runs = [
-            pool.submit(_client_process, address, model, tta, files, 128, seconds) for _ in range(processes)
-        ]
-        return sum(run.result() for run in runs)
+        runs = [pool.submit(measured_load, address, model, tta, files, seconds) for _ in range(processes)]
+        return sum(calls / took for calls, took in (run.result() for run in runs))

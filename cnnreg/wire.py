@@ -26,7 +26,7 @@ def pack_record(record: Record) -> pb.Result:
         model=record.model,
         tta=record.tta,
         views=record.views,
-        top=[pb.Prediction(index=p.index, label=p.label, probability=p.probability) for p in record.top],
+        top=msgspec.to_builtins(record.top),
         error=record.error or "",
         untrained=record.untrained is True,
     )

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import batched
 from typing import IO, Any
@@ -117,7 +117,7 @@ class Bucket(Store):
             self._remove_all(path, names)
 
     @persistent
-    def _remove_all(self, path: str, names: list[str]) -> None:
+    def _remove_all(self, path: str, names: Sequence[str]) -> None:
         bucket, prefix = _split(path + "/")
         doomed = [{"Key": prefix + name} for name in names]
         answer = self._s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})

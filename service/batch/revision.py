@@ -5,7 +5,7 @@ The old rows wait in a temporary SQLite database, so memory doesn't grow with th
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, chain
 
 import msgspec
@@ -52,7 +52,7 @@ class Revision:
             if self._update:
                 self._append([name for file in batch for name in self._names(file, progress)])
             else:
-                batch = list(self._failing(batch, progress))
+                batch = tuple(self._failing(batch, progress))
             for file, stamp in zip(batch, _stamps(batch), strict=True):
                 if wanted := self._judge(file, stamp, progress):
                     yield wanted
@@ -137,7 +137,7 @@ class Revision:
         self._database.execute("INSERT INTO paths VALUES (?, ?)", [file.name, os.fsencode(file.path)])
         self._database.execute("DELETE FROM rows WHERE file = ?", [file.name])
 
-    def _failing(self, files: list[File], progress: Progress) -> Iterator[File]:
+    def _failing(self, files: Sequence[File], progress: Progress) -> Iterator[File]:
         query = "SELECT count(*), max(failed) FROM rows WHERE file = ?"
         for file in files:
             rows, failed = self._database.execute(query, [file.name]).fetchone()
@@ -179,7 +179,7 @@ def _can_read(path: str) -> bool:
     return store_for(path).read_image(path)[1] is not None
 
 
-def _stamps(files: list[File]) -> Iterator[str | None]:
+def _stamps(files: Sequence[File]) -> Iterator[str | None]:
     unknown = next((file.path for file in files if not file.stat), None)
     if unknown is None:
         return map(_stamp, files)

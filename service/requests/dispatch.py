@@ -1,6 +1,7 @@
 """A front end's calls to one worker: routed to versions, admitted, and sent together when they are many."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -22,11 +23,10 @@ from cnnreg.service.requests.link import AsyncLink
 from cnnreg.service.requests.messages import Load, Ready, Request, Run, StaleError
 from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation
 
-# The worker pays for each batch, not for each image. So a call of one image waits for company, until the
-# batch is this share of the like calls that are under way, which keep the device busy meanwhile.
-BATCH_SHARE = 1 / 3
+# The worker pays for each batch, not for each image. So calls of one image gather while more keep coming.
 MAX_BATCH = 64
-MAX_HOLD_SECONDS = 0.008
+PAUSE_SECONDS = 0.002  # without a call, which ends a batch
+MAX_HOLD_SECONDS = 0.016
 _KNOWN_REQUESTS = 256
 
 
@@ -60,14 +60,17 @@ class _Target:
         self._held: list[_Entry] = []
         self._timer: asyncio.TimerHandle | None = None
         self._running = 0  # calls of one image that have been sent
+        self._expected = 1  # the most of them that were lately under way at once
 
     def hold(self, entry: _Entry) -> None:
+        """Until all the expected callers have come, or calls pause. So a lone caller never waits."""
         self._held.append(entry)
-        # On a slow device, no company is to be expected in time.
-        if self._is_enough() or self._admission.pace * self.info.views > MAX_HOLD_SECONDS / 2:
+        self._expected = min(MAX_BATCH, max(self._expected, len(self._held) + self._running))
+        slow = self._admission.pace * self.info.views > PAUSE_SECONDS  # then no company will come in time
+        if slow or len(self._held) >= self._expected:
             self._release()
         elif not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(MAX_HOLD_SECONDS, self._release)
+            self._wait(0, time.monotonic() + MAX_HOLD_SECONDS)
 
     def send(self, entries: list[_Entry], *, apart: bool = False) -> None:
         """With `apart`, each image is another call's."""
@@ -83,8 +86,12 @@ class _Target:
         for row, (call, *_) in enumerate(entries):
             call.sent.append((number, row))
 
-    def _is_enough(self) -> bool:
-        return len(self._held) >= min(MAX_BATCH, BATCH_SHARE * self._running)
+    def _wait(self, held_before: int, deadline: float) -> None:
+        if (held := len(self._held)) > held_before and time.monotonic() < deadline:
+            self._timer = asyncio.get_running_loop().call_later(PAUSE_SECONDS, self._wait, held, deadline)
+        else:
+            self._expected = held
+            self._release()
 
     def _release(self) -> None:
         if self._timer:
@@ -101,8 +108,6 @@ class _Target:
             self._settle(places, reply)
         if apart and (isinstance(reply, CnnregError) or reply.last):
             self._running -= len(places)
-            if self._held and self._is_enough():
-                self._release()
 
     def _settle(self, places: list[tuple[_Call, int]], results: Results) -> None:
         if count := len(results.rows):

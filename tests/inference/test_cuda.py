@@ -31,8 +31,13 @@ def kernel():
 def run_on_cpu(kernel, monkeypatch, rasters, table, normalization=((1, 1, 1), (0, 0, 0))):
     """The kernel is Python, so call it once for each thread of a grid that overhangs the views."""
     height, width = table[0, views.SIZE]
-    start, length, table = layout.kernel_table(rasters, table)
-    span = {"data": (start, True), "shape": (length,), "typestr": "|u1", "version": 3}
+    table = layout.kernel_table(rasters, table)
+    span = {
+        "data": (layout.MEMORY_START, True),
+        "shape": (layout.MEMORY_LENGTH,),
+        "typestr": "|u1",
+        "version": 3,
+    }
     memory = np.asarray(types.SimpleNamespace(__array_interface__=span))
     result = np.zeros((len(table), height, width, 3), np.float16)
     threads = itertools.product(range(width + 1), range(height + 1), range(len(table)))

@@ -37,6 +37,7 @@ def test_a_scoring_job_gives_the_rows_that_a_cpu_gives(registry, tmp_path, tta, 
         (tmp_path / "photos" / name).write_bytes(content)
 
     def rows(device, **settings):
+        settings["expect"] = 3 * (count != 1)  # for the cut file
         words = [
             "tiny",
             tmp_path / "photos",

@@ -8,7 +8,6 @@ from cnnreg.service.inference.batches import Pixels
 
 STEP = 5  # levels between entries, which divides 255
 LEVELS = 255 // STEP + 1
-TABLE_BYTES = 3 * LEVELS**3
 
 
 def colour_table(profile: bytes, *, grey: bool) -> Pixels | None:

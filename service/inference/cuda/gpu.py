@@ -13,7 +13,7 @@ from cupyx import jit
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.cuda.faults import explained
 from cnnreg.service.inference.cuda.kernel import cut_views
-from cnnreg.service.inference.cuda.layout import kernel_table
+from cnnreg.service.inference.cuda.layout import MEMORY_LENGTH, MEMORY_START, kernel_table
 from cnnreg.service.inference.views import Ints, Size
 
 BLOCK = Size(8, 32)
@@ -34,6 +34,8 @@ class Gpu:
         self.index = index
         with cp.cuda.Device(index):
             self.compute = cp.cuda.Stream(non_blocking=True)
+            everything = cp.cuda.UnownedMemory(MEMORY_START, MEMORY_LENGTH, None, index)
+            self._memory = cp.ndarray(MEMORY_LENGTH, cp.uint8, cp.cuda.MemoryPointer(everything, 0))
         self._own = _OwnStream(index)
 
     @contextmanager
@@ -67,11 +69,7 @@ class Gpu:
         """Queue a batch of `rows` views on the current stream. Those past the given ones are blank."""
         batch = cp.zeros((rows, *size, 3), cp.float16)
         if len(views):
-            start, length, table = kernel_table(rasters, views)
-            # Always past 32 bits, or CuPy would compile a second kernel for long spans under traffic.
-            length = max(length, 2**32)
-            span = cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(start, length, rasters, self.index), 0)
             blocks = (-(-size.width // BLOCK.width), -(-size.height // BLOCK.height), len(views))
-            arguments = (cp.ndarray(length, cp.uint8, span), cp.asarray(table), normalization, batch)
+            arguments = (self._memory, cp.asarray(kernel_table(rasters, views)), normalization, batch)
             _cut_views(blocks, (BLOCK.width, BLOCK.height), arguments)
         return batch

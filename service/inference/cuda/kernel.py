@@ -6,6 +6,7 @@ import cupy as cp
 from cupyx import jit
 
 from cnnreg.service.inference.cuda.colour import LEVELS, STEP
+from cnnreg.service.inference.cuda.layout import MEMORY_START
 
 
 def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
@@ -19,17 +20,20 @@ def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
     if y < views.shape[1] and x < views.shape[2]:
         half = cp.float32(0.5)
         height, width = cp.int32(table[n, 3]), cp.int32(table[n, 4])
-        zoom_y = cp.float32(height) / cp.float32(table[n, 5])
-        zoom_x = cp.float32(width) / cp.float32(table[n, 6])
+        zoom_y = cp.float32(height) / cp.float32(table[n, 7])
+        zoom_x = cp.float32(width) / cp.float32(table[n, 8])
+        across = cp.int32(x) + table[n, 6] * (
+            table[n, 12] - 1 - 2 * cp.int32(x)
+        )  # from the right, if it is mirrored
         # In source pixels, with pixel i centred on i.
-        centre_y = (cp.float32(table[n, 7] + y) + half) * zoom_y - half
-        centre_x = (cp.float32(table[n, 8] + table[n, 9] * x) + half) * zoom_x - half
+        centre_y = (cp.float32(table[n, 9] + y) + half) * zoom_y - half
+        centre_x = (cp.float32(table[n, 10] + across) + half) * zoom_x - half
         radius_y, radius_x = max(zoom_y, cp.float32(1)), max(zoom_x, cp.float32(1))
         first_row = max(cp.int32(centre_y - radius_y + cp.float32(1)), cp.int32(0))
         first_column = max(cp.int32(centre_x - radius_x + cp.float32(1)), cp.int32(0))
         end_row = min(cp.int32(centre_y + radius_y + cp.float32(1)), height)
         end_column = min(cp.int32(centre_x + radius_x + cp.float32(1)), width)
-        origin, row_step, column_step = table[n, 0], table[n, 1], table[n, 2]
+        origin, row_step, column_step = table[n, 0] - MEMORY_START, table[n, 1], table[n, 2]
         red, green, blue, mass = cp.float32(0), cp.float32(0), cp.float32(0), cp.float32(0)
         for row in range(first_row, end_row):
             row_weight = radius_y - cp.abs(cp.float32(row) - centre_y)
@@ -41,7 +45,7 @@ def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
                 blue += weight * memory[at + 2]
                 mass += weight
         red, green, blue = red / mass, green / mass, blue / mass
-        colours = table[n, 10]
+        colours = table[n, 5] - MEMORY_START
         if colours >= 0:
             one, step, last = cp.float32(1), cp.float32(STEP), cp.int32(LEVELS - 2)
             at_red, at_green, at_blue = red / step, green / step, blue / step

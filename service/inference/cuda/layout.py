@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from cnnreg.service.inference import views
-from cnnreg.service.inference.cuda.colour import TABLE_BYTES
 from cnnreg.service.inference.views import Ints
 
 # A raster is a row of these. Its address is that of the top left pixel, so turning an image changes only its
 # steps, and costs nothing. COLOURS is the address of its colour table, or zero.
 ADDRESS, ROW_STEP, COLUMN_STEP, HEIGHT, WIDTH, COLOURS = range(6)
 STEPS, SIZE = slice(ROW_STEP, HEIGHT), slice(HEIGHT, COLOURS)
+# The kernel sees all of memory as one array, since images lie anywhere. An array can't start at address zero.
+MEMORY_START, MEMORY_LENGTH = 4096, 2**56
 # A decoded image: its raster, and whatever keeps its pixels and its colour table alive.
 SOURCE = np.dtype([("raster", np.int64, 6), ("pixels", object), ("colours", object)])
 
@@ -53,20 +54,6 @@ def last_pixels(rasters: Ints) -> Ints:
     return table
 
 
-def kernel_table(rasters: Ints, view_table: Ints) -> tuple[int, int, Ints]:
-    """The start and length of a span of memory that holds all that the views need, and a row for each.
-
-    A row is: offset into the span, row step, column step, height, width; the canvas's height and width;
-    the view's top, and its first column and direction on the canvas; the colour table's offset, or less
-    than zero.
-    """
-    address, colours = rasters[:, ADDRESS], rasters[:, COLOURS]
-    reach = rasters[:, STEPS] * (rasters[:, SIZE] - 1)
-    start = int(colours.min(where=colours > 0, initial=(address + np.minimum(reach, 0).sum(axis=1)).min()))
-    end = int(max((address + np.maximum(reach, 0).sum(axis=1)).max() + 3, colours.max() + TABLE_BYTES))
-    table, mirror = np.empty((len(rasters), 11), np.int64), view_table[:, views.MIRROR]
-    table[:, :5], table[:, 5:9] = rasters[:, :COLOURS], view_table[:, views.CANVAS_HEIGHT : views.HEIGHT]
-    table[:, 0] -= start
-    table[:, 8] += mirror * (view_table[:, views.WIDTH] - 1)
-    table[:, 9], table[:, 10] = 1 - 2 * mirror, colours - start
-    return start, end - start, table
+def kernel_table(rasters: Ints, view_table: Ints) -> Ints:
+    """A row for each view: its raster, then its own columns from MIRROR to WIDTH."""
+    return np.concatenate([rasters, view_table[:, views.MIRROR :]], axis=1)

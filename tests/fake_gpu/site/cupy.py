@@ -1,6 +1,7 @@
 """What the back end uses of CuPy, in host memory."""
 
 import ctypes
+import functools
 import importlib
 import itertools
 import os
@@ -27,7 +28,14 @@ class _Array(np.ndarray):
 
 
 def zeros(shape, dtype):
+    return (_zeros if device.COMPUTES else _shared_zeros)(shape, dtype)
+
+
+def _zeros(shape, dtype):
     return np.zeros(shape, dtype).view(_Array)
+
+
+_shared_zeros = functools.cache(_zeros)  # a GPU would fill them, not the host
 
 
 def asarray(values):

@@ -1,0 +1,79 @@
+"""The rows for `serve` and its client."""
+
+import asyncio
+import itertools
+import os
+import time
+
+import numpy as np
+import uvloop
+
+from benchmarks.host.measuring import (
+    GPU,
+    MODEL,
+    REFERENCE_MICROSECONDS,
+    TARGETS,
+    at_most,
+    cpu_seconds,
+)
+from benchmarks.load import grpc_caller
+from cnnreg import Client
+from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.requests.operations import Classify
+from tests.serving import Server
+
+
+def on_a_gpu(registry, folder, baseline):
+    with Server(registry, MODEL, device=GPU, env=os.environ | {"TMPDIR": str(folder)}) as server:
+        processes, (socket,) = (
+            [*server.children("worker"), *server.children("frontend")],
+            folder.glob("*/worker0"),
+        )
+        for tta, (most, _) in TARGETS.items():
+            worker, frontend = baseline.beside(server.address, MODEL, tta, baseline.files, processes)
+            fed = uvloop.run(worker_microseconds(socket, processes[0], tta, baseline.files, baseline.seconds))
+            at_most(
+                f"`serve`, `{tta}`: the device's process at a GPU's rate of calls, µs",
+                fed / baseline.scale(),
+                most,
+            )
+            at_most(f"`serve`, `{tta}`: the device's process at one front end's rate, µs", worker, most)
+            at_most(
+                f"`serve`, `{tta}`: the front end ÷ the empty handler", frontend / REFERENCE_MICROSECONDS, 1.4
+            )
+
+
+async def worker_microseconds(socket, worker, tta, files, seconds):
+    """For calls of one image from a front end without gRPC, which sends as many as several real ones would."""
+    gateway, linked, turns = Gateway(), asyncio.Event(), itertools.count()
+
+    async def changed():
+        linked.set()
+
+    async def caller(end):
+        while time.perf_counter() < end:
+            await gateway.run(MODEL, Classify(tta), [files[next(turns) % len(files)]], None)
+
+    link = asyncio.create_task(gateway.keep_linked(socket, changed))
+    await linked.wait()
+    for duration in (1, seconds):
+        first, before = next(turns), cpu_seconds(worker)[0]
+        await asyncio.gather(*map(caller, [time.perf_counter() + duration] * 256))
+    link.cancel()
+    return 1e6 * (cpu_seconds(worker)[0] - before) / (next(turns) - first)
+
+
+def on_a_cpu(registry, files, baseline):
+    with Server(registry, "tiny") as server:
+        used = baseline.beside(server.address, "tiny", "center", files, server.children())
+    at_most("A CPU: the whole server ÷ the empty handler", used.sum() / REFERENCE_MICROSECONDS, 2.3)
+
+
+def client(baseline):
+    with grpc_caller(baseline.address, MODEL, "center") as stub, Client(baseline.address) as ours:
+        calls, used = [stub, lambda file: ours.classify(MODEL, file)], np.zeros(2)
+        for _, (place, call) in itertools.product(range(10), enumerate(calls)):
+            start = time.process_time()
+            list(map(call, baseline.files))
+            used[place] += time.process_time() - start
+    at_most("Our client ÷ a bare stub", used[1] / used[0], 1.4)
