@@ -44,7 +44,7 @@ def on_a_gpu(registry, folder, baseline):
 
 
 async def worker_microseconds(socket, worker, tta, files, seconds):
-    """For calls of one image from a front end without gRPC, which sends as many as several real ones would."""
+    """For calls of one image from a front end without gRPC, which sends as many as several real ones."""
     gateway, linked, turns = Gateway(), asyncio.Event(), itertools.count()
 
     async def changed():

@@ -24,7 +24,7 @@ from cnnreg.service.requests.link import BlockingLink
 from cnnreg.service.requests.messages import Run
 from cnnreg.service.requests.responder import Responder
 
-MOST_READERS = 4  # for a GPU
+LEAST_READERS, MOST_READERS = 2, 4  # for a GPU
 _CORES_PER_READER = 4
 
 
@@ -41,7 +41,7 @@ def _score_in_processes(
 ) -> Iterator[Part]:
     context = multiprocessing.get_context("spawn")  # CUDA doesn't survive a fork
     cores = max(1, usable_cores() // len(devices))
-    each = 1 if "cpu" in devices else min(MOST_READERS, max(1, cores // _CORES_PER_READER))
+    each = 1 if "cpu" in devices else min(MOST_READERS, max(LEAST_READERS, cores // _CORES_PER_READER))
     readers = each * len(devices)
     waiting: Queue[Unit | None] = context.Queue(readers)
     waiting.cancel_join_thread()
@@ -75,7 +75,7 @@ def _score_in_processes(
             ours, theirs = zip(*(socket.socketpair() for _ in range(each)), strict=True)
             start(f"the worker on {device}", _own_device, device, cores, ours)
             for sock in theirs:
-                start(f"a reader for {device}", _read, sock, waiting)
+                start(f"a reader for {device}", _read, sock, each, waiting)
             for sock in ours + theirs:
                 sock.close()
         for unit in chain(units, [None] * readers):
@@ -130,7 +130,9 @@ def _own_device(
     return []
 
 
-def _read(assignment: Assignment, sock: socket.socket, units: Queue[Unit | None]) -> Iterator[Part]:
+def _read(
+    assignment: Assignment, sock: socket.socket, sharers: int, units: Queue[Unit | None]
+) -> Iterator[Part]:
     link, operation = BlockingLink(sock), assignment.operation
 
     def submit(images: ImageBatch, deliver: Callable[[Results], None]) -> Callable[[], None]:
@@ -141,4 +143,4 @@ def _read(assignment: Assignment, sock: socket.socket, units: Queue[Unit | None]
 
         return partial(link.cancel, link.ask(Run(link.arena.pack(images), operation), replied))
 
-    return Scorer(assignment, submit, link.hello.capacity.window).score(iter(units.get, None))
+    return Scorer(assignment, submit, link.hello.capacity.window // sharers).score(iter(units.get, None))

@@ -9,6 +9,7 @@ from typing import Protocol
 from cnnreg.errors import ConflictError
 
 CLOSED = "the engine is closed; read its answers before leaving the `with` block"
+_LARGE_SHARE = 64  # the least, in a batch that has room for it
 
 
 class BatchTarget(Protocol):
@@ -143,9 +144,9 @@ class Batcher[WorkT: Work]:
         return {}
 
     def _fill(self, queue: _Queue[WorkT], size: int) -> dict[WorkT, slice]:
-        """Take items in turn, but an even share at a time, so that a large batch takes few steps."""
+        """Take items in turn, but a share at a time: each piece of a batch costs as much as many items."""
         heap, batch, blocked = queue.heap, dict[WorkT, slice](), []
-        share = size // len(heap)
+        share = max(size // len(heap), _LARGE_SHARE * (size >= _LARGE_SHARE))
         while heap and size:
             finish, arrival, work = entry = heapq.heappop(heap)
             left = work.count - work.taken

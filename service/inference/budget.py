@@ -43,7 +43,10 @@ class Charges:
         """Charge for as many of the first images as fit, and return how many."""
         budget, each = self._budget, min(int(pixels.max()), self._most)
         with budget.lock:
-            ahead = math.ceil((READ_AHEAD_SHARE * budget.limit - budget.held) / each)
+            room = READ_AHEAD_SHARE * budget.limit
+            ahead = math.ceil((room - budget.held) / each)
+            if ahead < min(len(rows), room / 4 // each):  # or a full budget would let images in one by one
+                ahead = 0
             owed = self._caller.calls - math.ceil(self._caller.pixels / each)
             count = max(0, min(len(rows), (budget.limit - budget.held) // each, max(ahead, owed)))
             self._set(rows[:count], pixels[:count])

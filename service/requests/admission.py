@@ -11,8 +11,6 @@ MAX_WAIT_SECONDS = 10.0
 # The part of a call's deadline that it may expect to spend behind others.
 DEADLINE_SHARE = 0.6
 PACE_DECAY = 0.98  # per reply, in the moving average
-# A server's first answer took the time of all the calls that shared its batches, not just its own.
-_SHARERS = 16
 
 
 class Admission:
@@ -23,6 +21,8 @@ class Admission:
 
     def __init__(self, views: int, pixels: int) -> None:
         self._max_views, self._max_pixels = views, pixels
+        # A server's first answer took the time of all the calls that shared its batches, not just its own.
+        self._sharers = max(16, views // 256)
         self.calls = self._views = self._pixels = 0
         self._recent_seconds, self._recent_views = 0.0, 0.0
         self._last_progress = 0.0
@@ -30,7 +30,7 @@ class Admission:
     @property
     def pace(self) -> float:
         """Seconds for each view."""
-        return self._recent_seconds / max(self._recent_views, min(self.calls, _SHARERS), 1)
+        return self._recent_seconds / max(self._recent_views, min(self.calls, self._sharers), 1)
 
     def admit(self, views: int, pixels: int, seconds_left: float | None) -> tuple[int, int]:
         """Count a call in, or raise. Returns what to `release` when it ends."""

@@ -27,6 +27,7 @@ from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operatio
 MAX_BATCH = 64
 PAUSE_SECONDS = 0.002  # without a call, which ends a batch
 MAX_HOLD_SECONDS = 0.016
+BUSY_CALLS = 16  # with this many under way, the device has work, and a call loses nothing by waiting
 _KNOWN_REQUESTS = 256
 
 
@@ -67,7 +68,7 @@ class _Target:
         self._held.append(entry)
         self._expected = min(MAX_BATCH, max(self._expected, len(self._held) + self._running))
         slow = self._admission.pace * self.info.views > PAUSE_SECONDS  # then no company will come in time
-        if slow or len(self._held) >= self._expected:
+        if (slow and self._running < BUSY_CALLS) or len(self._held) >= self._expected:
             self._release()
         elif not self._timer:
             self._wait(0, time.monotonic() + MAX_HOLD_SECONDS)
@@ -87,10 +88,11 @@ class _Target:
             call.sent.append((number, row))
 
     def _wait(self, held_before: int, deadline: float) -> None:
-        if (held := len(self._held)) > held_before and time.monotonic() < deadline:
+        held = len(self._held)
+        if (held > held_before or self._running >= BUSY_CALLS) and time.monotonic() < deadline:
             self._timer = asyncio.get_running_loop().call_later(PAUSE_SECONDS, self._wait, held, deadline)
         else:
-            self._expected = held
+            self._expected = min(MAX_BATCH, held + self._running)
             self._release()
 
     def _release(self) -> None:
