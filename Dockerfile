@@ -20,6 +20,8 @@ RUN useradd --uid 1000 --create-home cnnreg \
 USER 1000:1000
 WORKDIR /home/cnnreg
 ENV CNNREG_REGISTRY=/registry XDG_CACHE_HOME=/cache CUPY_CACHE_DIR=/cache/cupy
+# The hardware JPEG decoder is in the driver's video libraries.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 
 EXPOSE 50051
 ENTRYPOINT ["cnnreg"]

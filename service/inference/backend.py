@@ -1,6 +1,6 @@
 """What a device must provide. All the rest runs alike on CPUs and GPUs."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -83,5 +83,11 @@ class Backend(Protocol):
     @property
     def decoders(self) -> Sequence[Decoder]:
         """An image goes to the first that accepts it. The last accepts all."""
+
+    def limit_memory(self, limit: int | None, make_room: Callable[[], bool]) -> int:
+        """Take a limit in bytes for networks, or the device's usual one, and return how much graphs may have.
+
+        Call it before any graph opens. `make_room` unloads an idle graph, and says whether there was one.
+        """
 
     def open(self, graph: GraphFile) -> Network: ...

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ MAX_BATCH = 64
 THUMBNAIL_PIXELS = 128 * 128
 # Larger images take long to decode, and leave one thread to the others.
 PHOTO_PIXELS = 4_000_000
+USUAL_GRAPH_BYTES = 2**32
 _SMALLEST_TO_REWRITE = 2**18  # bytes; a smaller graph has no layers that would repay a process
 
 
@@ -164,6 +165,9 @@ class CpuBackend:
         self.decode_threads, self.network_threads = cores + 1, cores
         self._cores, self._for_load = Cores(cores), for_load
         self.decoders = pillow_decoders(self._cores)
+
+    def limit_memory(self, limit: int | None, make_room: Callable[[], bool]) -> int:
+        return limit or USUAL_GRAPH_BYTES
 
     def open(self, graph: GraphFile) -> Network:
         return CpuNetwork(graph, self._cores, for_load=self._for_load)

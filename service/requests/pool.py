@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 RETRY_SECONDS = 10.0
+IDLE_SECONDS = 5.0  # unused for this long, a model makes way for a batch that finds no room
 MAX_ENTRIES = 64  # each has its reference polled
 
 Key = tuple[str, AnyOperation]
@@ -41,8 +42,13 @@ class ModelPool:
     With `exposed` references, it serves only those: every version of a bare name, else just what is named.
     """
 
-    def __init__(self, registry: Registry, engine: Engine, budget: int, exposed: Sequence[str] = ()) -> None:
-        self._registry, self._engine, self._budget = registry, engine, budget
+    def __init__(
+        self, registry: Registry, engine: Engine, budget: int | None, exposed: Sequence[str] = ()
+    ) -> None:
+        self._registry, self._engine = registry, engine
+        self._budget = engine.backend.limit_memory(
+            budget, lambda: self._unload_one(time.monotonic() - IDLE_SECONDS)
+        )
         self._exposed = [Reference.parse(reference) for reference in exposed]
         self._served: dict[Key, Served] = {}
         self._pinned: set[Key] = set()

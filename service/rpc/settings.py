@@ -15,7 +15,7 @@ class Settings:
     devices: tuple[str, ...]
     cores: int
     frontends: int
-    memory_budget: int  # bytes of loaded graphs on each device
+    memory_budget: int | None  # bytes on each device; none for its usual
     security: Security
     metrics: Address | None = None
     log_level: str = "info"

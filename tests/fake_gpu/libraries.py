@@ -43,6 +43,9 @@ class Binding:
     def bind_output(self, name, *_):
         self.names.append(name)
 
+    def copy_outputs_to_cpu(self):
+        return self.results
+
     def get_outputs(self):
         return [
             SimpleNamespace(data_ptr=lambda v=v: v.ctypes.data, shape=lambda v=v: v.shape)

@@ -5,6 +5,7 @@ import logging
 import threading
 
 import cupy  # noqa: F401  # loads the stand-in
+import numpy as np
 import onnx
 import pytest
 
@@ -15,7 +16,8 @@ from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.inference.views import Size
-from cnnreg.service.requests.operations import Classify
+from cnnreg.service.requests.local import Loaded
+from cnnreg.service.requests.operations import Classify, MapScores
 from cnnreg.service.requests.pool import ModelPool
 from tests.fake_gpu.null import counter
 from tests.serving import eventually
@@ -23,12 +25,14 @@ from tests.support import cnnreg, encode, picture, tiny_graph, tiny_weights
 
 PHOTOS = [encode(picture(300 + 17 * step, 500), "JPEG") for step in range(60)]
 GIB = 2**30
+LIMIT = 6 * GIB
 FAMILIES = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014"]
 
 
 @pytest.fixture(scope="module")
 def engine():
     with Engine(open_backend("cuda:0")) as engine:
+        engine.backend.limit_memory(LIMIT, lambda: False)
         yield engine
 
 
@@ -65,6 +69,13 @@ def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, r
     assert counter("default_stream_launches").value == 0
 
 
+def test_ever_larger_score_maps_stay_within_the_limit(engine, registry):
+    model = Loaded(engine, MapScores(), [registry.resolve("resnet50:1")], registry.file)
+    for side in range(1000, 2048, 40):
+        assert model.run(MapScores(top=1), [np.zeros((side, side, 3), np.uint8)])
+        assert counter("bytes").value < LIMIT / 2 + model.models[0].networks[0].size
+
+
 @pytest.mark.parametrize("network", FAMILIES)
 def test_no_family_leaves_work_to_the_cpu(engine, registry, caplog, network):
     run_all(Classifier(f"{network}:1", registry=registry, engine=engine, tta="center"), 1)
@@ -78,7 +89,14 @@ def open_graph(engine, folder, opset, operator):
             node.CopyFrom(onnx.parser.parse_node(f"maps = {operator}(filtered)"))
     onnx.save(onnx.version_converter.convert_version(graph, opset), path := folder / "graph.onnx")
     network = engine.backend.open(GraphFile(path, measure_file(path).sha256, 32, fixed_size=True))
-    return network.runners([Size(32, 32)])
+    network.runners([Size(32, 32)])
+    return network
+
+
+def test_a_callers_own_tensor_runs_on_the_compute_stream(engine, tmp_path):
+    network = open_graph(engine, tmp_path, 17, "Relu")
+    (logits,) = network.run_tensors({"pixels": np.zeros((3, 32, 32, 3), np.uint8)}, ["logits"])
+    assert (logits.shape, counter("default_stream_launches").value) == ((3, 7), 0)
 
 
 @pytest.mark.parametrize("opset", [13, 17, 21, 22, 25])
@@ -107,7 +125,7 @@ def crowded():
 
 
 def test_a_model_that_does_not_fit_unloads_another_but_never_a_named_one(engine, registry, crowded, caplog):
-    pool, operation = ModelPool(registry, engine, budget=80 * GIB), Classify("center")
+    pool, operation = ModelPool(registry, engine, budget=LIMIT), Classify("center")
     pool.pin("lenet5:1", operation)
     pool.get("alexnet-2012:1", operation)
     crowded(1)

@@ -15,7 +15,9 @@ _COUNT = click.IntRange(min=1)
 @option("--listen", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="Port 0 takes any free port.")
 @registry_option
 @device_option
-@option("--memory", type=_COUNT, default=4096, metavar="MIB", help="Loaded graphs to keep on each device.")
+@option(
+    "--memory", type=_COUNT, metavar="MIB", help="For models, on each device.  [default: 4096; 75% of a GPU]"
+)
 @option("--cores", type=_COUNT, metavar="N", help="CPU cores to use.  [default: all]")
 @option(
     "--frontends", type=_COUNT, metavar="N", help="Processes that speak gRPC.  [default: to suit the devices]"
@@ -33,7 +35,7 @@ def serve(
     listen: str,
     location: str | None,
     device: str,
-    memory: int,
+    memory: int | None,
     cores: int | None,
     frontends: int | None,
     tls_cert: Path | None,
@@ -67,7 +69,7 @@ def serve(
         devices=tuple(devices),
         cores=cores,
         frontends=frontends or supervisor.frontends_for(devices, cores),
-        memory_budget=memory * 2**20,
+        memory_budget=memory and memory * 2**20,
         security=security,
         metrics=Address.parse(metrics) if metrics else None,
         log_level=log_level,

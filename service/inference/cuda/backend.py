@@ -12,7 +12,6 @@ from cnnreg.service.inference.cpu import Cores, pillow_decoders
 from cnnreg.service.inference.cuda.decoding import Codecs, JpegDecoder, UploadingDecoder
 from cnnreg.service.inference.cuda.gpu import Gpu
 from cnnreg.service.inference.cuda.network import CudaNetwork
-from cnnreg.service.inference.cuda.sessions import share_working_memory
 
 # The most pixels in a JPEG, and how many such the GPU decodes in one call. Larger ones go to Pillow.
 JPEG_BATCHES = ((1_000_000, 256), (16_000_000, 16), (64_000_000, 4))
@@ -23,9 +22,7 @@ def _open_gpu(index: int) -> Gpu:
     """Once in a process: all that share the working memory must share the compute stream."""
     ort.preload_dlls()
     ort.set_default_logger_severity(3)  # its warnings are advice for a graph's author
-    with (gpu := Gpu(index)).using():
-        share_working_memory(index)
-    return gpu
+    return Gpu(index)
 
 
 class CudaBackend:
@@ -35,13 +32,18 @@ class CudaBackend:
 
     def __init__(self, index: int, cores: int, on_fallback: Callable[[int], None]) -> None:
         self._gpu = gpu = _open_gpu(index)
-        self.capacity = Capacity(window=2048, pixels=cp.cuda.Device(index).mem_info[1] // 32, queue=2**17)
+        self.capacity = Capacity(window=2048, pixels=gpu.card_bytes // 32, queue=2**17)
         codecs, pillow = Codecs(gpu), [UploadingDecoder(gpu, each) for each in pillow_decoders(Cores(cores))]
         jpeg = [JpegDecoder(codecs, pillow[-1], on_fallback, *limits) for limits in JPEG_BATCHES]
         self.decoders: Sequence[Decoder] = [*jpeg, *pillow] if codecs.kind else pillow
         self.decode_threads = cores + 1 + JpegDecoder.depth
         name = cp.cuda.runtime.getDeviceProperties(index)["name"].decode()
         self.description = f"cuda:{index} ({name}, decoding JPEGs {codecs.kind or 'on the CPU'})"
+
+    def limit_memory(self, limit: int | None, make_room: Callable[[], bool]) -> int:
+        memory = self._gpu.memory
+        memory.limit, memory.make_room = limit or memory.limit, make_room
+        return memory.limit // 2
 
     def open(self, graph: GraphFile) -> Network:
         if graph.integer:

@@ -14,6 +14,7 @@ from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.cuda.faults import explained
 from cnnreg.service.inference.cuda.kernel import cut_views
 from cnnreg.service.inference.cuda.layout import MEMORY_LENGTH, MEMORY_START, kernel_table
+from cnnreg.service.inference.cuda.memory import NetworkMemory
 from cnnreg.service.inference.views import Ints, Size
 
 BLOCK = Size(8, 32)
@@ -32,7 +33,12 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        with cp.cuda.Device(index):
+        with cp.cuda.Device(index) as device:
+            self.card_bytes: int = device.mem_info[1]
+            self.memory = NetworkMemory(index, self.card_bytes)
+            # For images and batches of views. At its limit, it gives back the blocks that it has kept.
+            self._pool = cp.cuda.MemoryPool()
+            self._pool.set_limit(self.card_bytes // 8)
             self.compute = cp.cuda.Stream(non_blocking=True)
             everything = cp.cuda.UnownedMemory(MEMORY_START, MEMORY_LENGTH, None, index)
             self._memory = cp.ndarray(MEMORY_LENGTH, cp.uint8, cp.cuda.MemoryPointer(everything, 0))
@@ -43,6 +49,7 @@ class Gpu:
         """Make this GPU and a stream current, by default the thread's own, and explain CUDA's errors."""
         with (
             cp.cuda.Device(self.index),
+            cp.cuda.using_allocator(self._pool.malloc),
             stream or self._own.stream as current,
             explained(current.synchronize),
         ):

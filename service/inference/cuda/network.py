@@ -20,7 +20,7 @@ from cnnreg.service.inference.backend import GraphFile, GraphRunner, Sources
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.cuda.gpu import Gpu
 from cnnreg.service.inference.cuda.layout import SOURCE
-from cnnreg.service.inference.cuda.sessions import TensorSession, ViewSession
+from cnnreg.service.inference.cuda.sessions import Session, TensorSession, ViewSession
 from cnnreg.service.inference.views import COLUMNS, SIZE, Ints, Size
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class CudaNetwork:
         self.outputs: Collection[str] = ()
         self._gpu, self._graph = gpu, graph
         self._prepared = cache(partial(prepared.get, graph, prepared.FOR_GPU))
-        self._sessions = WeakSet[ViewSession | TensorSession]()
+        self._sessions = WeakSet[Session]()
         # Weak, so that a session goes when the last model that uses its sizes does.
         self._runners: WeakValueDictionary[Size | None, CudaRunner] = WeakValueDictionary()
         self._as_it_is: TensorSession | None = None
@@ -102,9 +102,11 @@ class CudaNetwork:
 
     def run_tensors(self, inputs: Mapping[str, Array], outputs: Sequence[str]) -> Sequence[Array]:
         with self._lock:
-            self._as_it_is = self._as_it_is or TensorSession(self._gpu, self._graph.path)
-            self._sessions.add(self._as_it_is)
-        return self._as_it_is.run(inputs, outputs)
+            if not self._as_it_is:
+                graph = prepared.PreparedGraph(self._graph.path, self._graph.path.stat().st_size)
+                self._as_it_is = self._count(TensorSession(self._gpu, graph))
+        (tensor,) = inputs.values()
+        return self._as_it_is.run(tensor, outputs)
 
     def _for_crops(self, sizes: Sequence[Size]) -> dict[Size, CudaRunner]:
         (size,) = sizes
@@ -134,7 +136,9 @@ class CudaNetwork:
     def _open(self, *, fuse: bool = False) -> ViewSession:
         graph = self._prepared()
         assert graph is not None
-        session = ViewSession(self._gpu, graph, fuse=fuse)
+        return self._count(ViewSession(self._gpu, graph, fuse=fuse))
+
+    def _count[Opened: Session](self, session: Opened) -> Opened:
         if session.left_on_cpu and not self.outputs:
             log.warning(
                 "the GPU can't run %s, so the CPU does, slowly", ", ".join(sorted(session.left_on_cpu))

@@ -72,6 +72,8 @@ cuda = SimpleNamespace(
     Device=_Handle,
     Stream=_Handle,
     Event=_Handle,
+    MemoryPool=lambda: SimpleNamespace(malloc=None, set_limit=lambda _: None),
+    using_allocator=_Handle,
     UnownedMemory=lambda address, *_: address,
     MemoryPointer=lambda address, offset: address + offset,
     runtime=SimpleNamespace(
