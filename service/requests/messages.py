@@ -59,7 +59,7 @@ class Cancel(NamedTuple):
 
 
 class StaleError(CnnregError):
-    """The reply to a `Run` whose reference has moved since the sender's `Load`."""
+    """The reply to a `Run` whose reference has moved, or been unloaded, since the sender's `Load`."""
 
 
 Request = Resolve | ListVersions | Load | Run

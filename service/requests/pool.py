@@ -180,6 +180,7 @@ class ModelPool:
         """Poll each reference on its own, so that one that fails or loads slowly holds up no other."""
         while True:
             time.sleep(POLL_SECONDS)
+            self._evict()  # a graph may have gained a session under load
             for reference in {reference for reference, _ in self._served.copy()}:
                 try:
                     self._poll(reference)

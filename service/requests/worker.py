@@ -49,7 +49,7 @@ class Worker:
         reply = partial(responder.reply, number)
         match request:
             case ListVersions():
-                later("versions", self._pool.versions, reply)
+                later(ListVersions, self._pool.versions, reply)
             case Resolve(reference):
                 if all(map(self._pool.loaded_route, member_references(reference))):
                     reply(Ensemble.resolve(reference, self._pool.route))
@@ -61,6 +61,10 @@ class Worker:
                 then = partial(self._use, responder, number, request)
                 if len(served := self._cached(members, operation)) == len(members):
                     then(served)
+                elif (
+                    isinstance(request, Run) and len(members) == 1
+                ):  # members might unload each other for ever
+                    raise StaleError  # so that a load never counts as the time of a call
                 else:
                     later(
                         (reference, operation), lambda: [self._pool.get(m, operation) for m in members], then

@@ -129,6 +129,7 @@ def test_probabilities_become_finite_logarithms(registry, imported, softmax):
         NHWC,
         {"after": "logits = Softmax(fc)"},
         {"after": "p = Softmax(fc)  logits = Abs(p)"},
+        {"after": "k = Constant<value_float = 2.0>()  logits = Mul(fc, k)"},
         {"takes": "float[1, 3, 16, 16]", "flatten": "flat = Flatten<axis = 0>(pool)"},
         "halves",
     ],

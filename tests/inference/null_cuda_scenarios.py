@@ -143,5 +143,5 @@ def test_large_batches_that_do_not_fit_are_left_out_with_a_warning(engine, regis
     crowded(0)
     run_all(model, 200)
     eventually(planning_has_ended)
-    assert "running without batches of 256 views" in caplog.text
+    assert "and so more slowly: the GPU is out of memory" in caplog.text
     run_all(model, 200)

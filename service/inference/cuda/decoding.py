@@ -98,7 +98,7 @@ class Codecs:
         with self._gpu.using() as stream:
             try:
                 decoded = decoder.decode(images.data, params=self._as_stored, cuda_stream=stream.ptr)
-            except RuntimeError:  # one file that it can't parse must not fail the others
+            except RuntimeError:  # Pillow then finds out which file is at fault
                 decoded = [None] * len(images.data)
             sources = _sources(decoded)
             whole: Mask = sources["raster"][:, layout.ADDRESS] != 0

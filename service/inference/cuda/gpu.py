@@ -1,6 +1,5 @@
 """A GPU's streams and memory, and the launch of the kernel that cuts views."""
 
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,12 +21,6 @@ with warnings.catch_warnings(action="ignore", category=FutureWarning):  # CuPy c
     _cut_views = jit.rawkernel()(cut_views)
 
 
-class _OwnStream(threading.local):
-    def __init__(self, index: int) -> None:
-        with cp.cuda.Device(index):
-            self.stream = cp.cuda.Stream(non_blocking=True, priority=-1)  # its work is short
-
-
 class Gpu:
     """All networks run in turn on the `compute` stream. Decoding and copies overlap them on other streams."""
 
@@ -42,18 +35,25 @@ class Gpu:
             self.compute = cp.cuda.Stream(non_blocking=True)
             everything = cp.cuda.UnownedMemory(MEMORY_START, MEMORY_LENGTH, None, index)
             self._memory = cp.ndarray(MEMORY_LENGTH, cp.uint8, cp.cuda.MemoryPointer(everything, 0))
-        self._own = _OwnStream(index)
+        self._idle_streams: list[Any] = []  # never destroyed, as an image is freed on the stream that made it
 
     @contextmanager
     def using(self, stream: Any = None) -> Iterator[Any]:
-        """Make this GPU and a stream current, by default the thread's own, and explain CUDA's errors."""
-        with (
-            cp.cuda.Device(self.index),
-            cp.cuda.using_allocator(self._pool.malloc),
-            stream or self._own.stream as current,
-            explained(current.synchronize),
-        ):
-            yield current
+        """Make this GPU and a stream current, by default a spare one, and explain CUDA's errors."""
+        with cp.cuda.Device(self.index), cp.cuda.using_allocator(self._pool.malloc):
+            current = stream or self._spare_stream()
+            try:
+                with current, explained(current.synchronize):
+                    yield current
+            finally:
+                if not stream:
+                    self._idle_streams.append(current)
+
+    def _spare_stream(self) -> Any:
+        try:
+            return self._idle_streams.pop()
+        except IndexError:
+            return cp.cuda.Stream(non_blocking=True, priority=-1)  # its work is short
 
     def upload(self, values: Array) -> Any:
         with self.using() as stream:

@@ -6,17 +6,17 @@ few sizes, no session is given more than eight shapes, and a batch runs only on 
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from itertools import batched
+from itertools import batched, takewhile
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from cnnreg.errors import CnnregError
+from cnnreg.errors import first_line
 from cnnreg.service.inference import prepared
-from cnnreg.service.inference.backend import GraphFile, GraphRunner, Sources
+from cnnreg.service.inference.backend import GraphFile, GraphRunner, OutOfMemoryError, Sources
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.cuda.gpu import Gpu
 from cnnreg.service.inference.cuda.layout import SOURCE
@@ -41,14 +41,25 @@ class CudaRunner:
         self.depth, self._grow = depth, grow
         self.sessions: Mapping[int, ViewSession] = {}  # by the rows of their batches
 
-    def plan(self, session: ViewSession, rows: int, size: Size) -> None:
-        session.run(np.zeros(0, SOURCE), np.zeros((0, COLUMNS), np.int64), rows, size, session.outputs[:1])
-        self.sessions = dict(sorted({**self.sessions, rows: session}.items()))
+    def plan(
+        self, session: ViewSession, size: Size, batches: Iterable[int], most: int = SHAPES_PER_SESSION
+    ) -> None:
+        """Plan each batch that fits in memory, until there are `most`. Raises if it is left with none."""
+        blank, shortage = (np.zeros(0, SOURCE), np.zeros((0, COLUMNS), np.int64)), None
+        for rows in takewhile(lambda _: len(self.sessions) < most, batches):
+            try:
+                session.run(*blank, rows, size, session.outputs[:1])
+                self.sessions = dict(sorted({**self.sessions, rows: session}.items()))
+            except OutOfMemoryError as error:
+                shortage = str(error)
+                log.warning("running without batches of %d views, and so more slowly: %s", rows, shortage)
+        if not self.sessions:
+            raise OutOfMemoryError(shortage)
 
     def batch_size(self, waiting: int, running: Sequence[int]) -> int:
         """All that wait, unless much of a large batch would be blank. Behind a running batch, they gather."""
         if self._grow and waiting >= min(LARGE_BATCHES):
-            threading.Thread(target=self._grow, args=[self], name="planning").start()
+            threading.Thread(target=self._grow, args=[self], name="planning", daemon=False).start()
             self._grow = None
         padded = self._padded(waiting)
         if running and waiting < running[0]:
@@ -111,27 +122,26 @@ class CudaNetwork:
     def _for_crops(self, sizes: Sequence[Size]) -> dict[Size, CudaRunner]:
         (size,) = sizes
         session, runner = self._open(), CudaRunner(grow=partial(self._plan_large_batches, size))
-        for rows in SMALL_BATCHES:
-            runner.plan(session, rows, size)
+        runner.plan(session, size, SMALL_BATCHES)
         return {size: runner}
 
     def _for_whole_images(self, sizes: Sequence[Size]) -> dict[Size, CudaRunner]:
         session, runners = self._open(), {size: CudaRunner() for size in sizes}
         for size, runner in runners.items():
             pairs = max(1, round(WHOLE_IMAGE_BATCH_PIXELS / size.area / 2))  # an image and its mirror
-            runner.plan(session, min(2 * pairs, max(SMALL_BATCHES)), size)
+            runner.plan(session, size, [min(2 * pairs, max(SMALL_BATCHES)), 1], most=1)
         return runners
 
     def _plan_large_batches(self, size: Size, runner: CudaRunner) -> None:
         """With biases fused into the convolutions, which is quicker but takes seconds to plan."""
-        session = None
-        for rows in LARGE_BATCHES:
-            if rows * size.area <= LARGEST_BATCH_PIXELS and threading.main_thread().is_alive():
-                try:
-                    session = session or self._open(fuse=True)
-                    runner.plan(session, rows, size)
-                except CnnregError as error:
-                    log.warning("running without batches of %d views, and so more slowly: %s", rows, error)
+        # The program's exit waits for the plan under way, but for no other.
+        fitting = (rows for rows in LARGE_BATCHES if rows * size.area <= LARGEST_BATCH_PIXELS)
+        try:
+            runner.plan(
+                self._open(fuse=True), size, takewhile(lambda _: threading.main_thread().is_alive(), fitting)
+            )
+        except Exception as error:
+            log.warning("running without large batches, and so more slowly: %s", first_line(error))
 
     def _open(self, *, fuse: bool = False) -> ViewSession:
         graph = self._prepared()

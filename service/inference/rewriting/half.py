@@ -20,10 +20,11 @@ def to_half_precision(graph: Path) -> bytes:
     """The outputs keep their types. The metadata has the gain and bias for each channel of the input."""
     model = onnx.load_model_from_string(graph.read_bytes())
     if any(each.domain in ("", "ai.onnx") and each.version > _NEWEST_OPSET for each in model.opset_import):
-        with suppress(RuntimeError):  # it has an operator that is new
+        with suppress(RuntimeError, onnx.version_converter.ConvertError):  # it has an operator that is new
             model = onnx.version_converter.convert_version(model, _NEWEST_OPSET)
     normalization = _take_off_normalization(model.graph)
     _pool_before_relu(model.graph)
+    _floats_as_tensors(model.graph)
     del model.graph.value_info[:]
     model = convert_float_to_float16(model, keep_io_types=[output.name for output in model.graph.output])
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
@@ -76,6 +77,17 @@ def _pool_before_relu(graph: onnx.GraphProto) -> None:
             relu.op_type, pool.op_type = pool.op_type, relu.op_type
             relu.attribute.extend(pool.attribute)
             del pool.attribute[:]
+
+
+def _floats_as_tensors(graph: onnx.GraphProto) -> None:
+    """The converter overlooks constants that are given as plain numbers."""
+    for node in graph.node:
+        if node.op_type == "Constant" and (given := node.attribute[0]).name in (
+            "value_float",
+            "value_floats",
+        ):
+            tensor = numpy_helper.from_array(np.array(helper.get_attribute_value(given), np.float32))
+            given.CopyFrom(helper.make_attribute("value", tensor))
 
 
 def _only_reader(graph: onnx.GraphProto, value: str) -> onnx.NodeProto | None:
