@@ -11,6 +11,7 @@ from PIL import ImageFile
 
 from cnnreg.errors import InputError
 from cnnreg.images.limits import MAX_HEADER_JUNK
+from cnnreg.images.memory import can_allocate, out_of_memory
 
 JPEG_START = b"\xff\xd8\xff"
 ENDLESS_HEADER = "its header doesn't end"
@@ -79,10 +80,12 @@ def corrupt(format: str, cause: object) -> InputError:
     )
 
 
-def explain(format: str, data: bytes, error: Exception) -> InputError:
-    """Word a decoder's failure. On damaged bytes, decoders raise nearly every kind of exception."""
+def explain(format: str, data: bytes, error: Exception, needed: int) -> InputError:
+    """Word the failure of a decoder that `needed` so many bytes. It may be nearly any kind of exception."""
     if isinstance(error, InputError):
         return error
+    if isinstance(error, MemoryError) or not can_allocate(needed):  # most decoders report it as damage
+        return out_of_memory()
     if _OUT_OF_DATA.search(str(error)) or _declared_length(format, data) > len(data):
         return truncated(format)
     return corrupt(format, str(error) or type(error).__name__)

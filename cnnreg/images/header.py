@@ -2,6 +2,8 @@
 
 import msgspec
 
+_JPEG_PIXEL_BYTES = {0: 0, 1: 1, 3: 4, 4: 4}  # by the number of components
+
 
 class Header(msgspec.Struct, frozen=True, eq=False, gc=False):
     """An encoded image that is within the limits, as `probe` describes it."""
@@ -11,13 +13,15 @@ class Header(msgspec.Struct, frozen=True, eq=False, gc=False):
     width: int  # upright
     height: int
     orientation: int  # EXIF's 1 to 8: what remains to be done to the decoder's output
-    # Only a JPEG has the rest.
+    # Only a JPEG has these six.
     plain_jpeg: bool = False  # whole, and 8-bit grey or YCbCr: any JPEG decoder reads it right
     profile: bytes | None = None  # ICC, as stored
     components: int = 0
     scan_start: int = 0  # the offset of the first scan's data
     single_scan: bool = False
     reducible: bool = False
+    # Memory that no reduction saves: the coefficients of a JPEG in several scans, or all for other formats.
+    fixed_bytes: int = 0
 
     @property
     def grey(self) -> bool:
@@ -40,6 +44,11 @@ class Header(msgspec.Struct, frozen=True, eq=False, gc=False):
         """How many pixels `read_image` holds. A progressive JPEG is held whole, even when reduced."""
         factor = self.reduction(largest_scale) if self.single_scan else 1
         return -(-self.width // factor) * -(-self.height // factor)
+
+    def decoding_bytes(self, largest_scale: int | None = None) -> int:
+        """About the most memory that `read_image` takes."""
+        area = self.width * self.height // self.reduction(largest_scale) ** 2
+        return self.fixed_bytes + area * _JPEG_PIXEL_BYTES[self.components]
 
     def __repr__(self) -> str:
         return f"<Header of a {self.width}×{self.height} {self.format}, {len(self.data)} bytes>"

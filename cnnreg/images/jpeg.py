@@ -96,9 +96,27 @@ def read_header(data: bytes) -> Header:
     profile = _profile(icc_chunks) if icc_chunks else None
     # Lossless JPEG has its predictor in this byte. libjpeg can't decode that kind at reduced size.
     reducible = data[at - 3] == 0
+    fixed = 0 if single_scan else _coefficient_bytes(frame[7::3], width * height)
     return Header(
-        data, "JPEG", width, height, orientation, plain, profile, components, at, single_scan, reducible
+        data,
+        "JPEG",
+        width,
+        height,
+        orientation,
+        plain,
+        profile,
+        components,
+        at,
+        single_scan,
+        reducible,
+        fixed,
     )
+
+
+def _coefficient_bytes(sampling: bytes, pixels: int) -> int:
+    """Between scans, libjpeg keeps two bytes for each sample of the whole picture."""
+    samples = [(factors >> 4) * (factors & 15) for factors in sampling]
+    return 2 * pixels * sum(samples) // max(1, *samples)
 
 
 def _next_marker(data: bytes, at: int, junk_left: int) -> int:

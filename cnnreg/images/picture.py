@@ -8,6 +8,7 @@ from PIL import Image
 from cnnreg.images import cicp, formats, jpeg
 from cnnreg.images.colour import Conversion, flatten, to_srgb
 from cnnreg.images.header import Header
+from cnnreg.images.memory import check_memory
 from cnnreg.images.orientation import TO_UPRIGHT
 from cnnreg.images.overrides import our_limits
 from cnnreg.images.probing import probe
@@ -56,6 +57,7 @@ def read_image(data: bytes | Header, largest_scale: int | None = None) -> Pictur
     """
     header = data if isinstance(data, Header) else probe(data)
     reduction = header.reduction(largest_scale)
+    check_memory(needed := header.decoding_bytes(largest_scale))
     try:
         if header.format == "JPEG":
             image = jpeg.decode(header, reduction)
@@ -63,10 +65,8 @@ def read_image(data: bytes | Header, largest_scale: int | None = None) -> Pictur
         else:
             with our_limits():
                 image, conversion = _decode(header)
-    except MemoryError:
-        raise
     except Exception as error:
-        raise formats.explain(header.format, header.data, error) from None
+        raise formats.explain(header.format, header.data, error, needed) from None
     return Picture(header.width, header.height, image, reduction, header.orientation, conversion)
 
 

@@ -19,7 +19,16 @@ from cnnreg.images import MAX_BYTES
 from cnnreg.images.limits import check_length
 from cnnreg.registry.s3 import error_code
 from cnnreg.service.batch.keys import KeySearch, etag
-from cnnreg.service.batch.storage import S3, Stat, Store, changed_while_read, describe, in_use, persistent
+from cnnreg.service.batch.storage import (
+    S3,
+    Stat,
+    Store,
+    TooLongError,
+    changed_while_read,
+    describe,
+    in_use,
+    persistent,
+)
 
 LEASE_SECONDS = 10.0
 _RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict")
@@ -58,9 +67,9 @@ class Bucket(Store):
         return self._call("list_objects_v2", path, **options)
 
     @persistent
-    def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
+    def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
         try:
-            found = self._call("get_object", path, longest=MAX_BYTES)
+            found = self._call("get_object", path, longest=min(longest, MAX_BYTES))
         except FileNotFoundError:
             return InputError("there is no such object"), None
         except InputError as error:
@@ -69,6 +78,8 @@ class Bucket(Store):
             check_length(found["ContentLength"])
         except InputError as error:
             return error, etag(found)
+        if found["Body"] is None:
+            raise TooLongError
         return found["Body"], etag(found)
 
     @persistent

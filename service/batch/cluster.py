@@ -7,6 +7,7 @@ import re
 import socket
 import threading
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -16,6 +17,7 @@ from ray.exceptions import RayError
 from ray.util.queue import Queue
 
 from cnnreg.errors import CnnregError, UnavailableError, UsageError
+from cnnreg.images.crashes import recording_crashes
 from cnnreg.service.batch.ledger import Part
 from cnnreg.service.batch.scorer import Assignment, Scorer
 from cnnreg.service.batch.storage import describe, store_for
@@ -26,6 +28,7 @@ from cnnreg.service.inference.engine import Engine
 _UNITS_PER_ACTOR = 2  # one is read while the other's last images run
 _MOST_CORES_PER_ACTOR = 16
 _CONNECT_SECONDS = 10
+_RETRIES = 20  # of a unit whose actor dies; Ray would go on for ever. A fatal image takes two
 
 Batch = dict[str, Any]
 
@@ -59,6 +62,7 @@ def score_on_ray(
                 max_concurrent_calls_per_actor=_UNITS_PER_ACTOR,
                 enable_true_multi_threading=True,
             ),
+            max_task_retries=_RETRIES,
             **resources,
         )
         for batch in scored.iter_batches(batch_size=None, prefetch_batches=0):
@@ -145,10 +149,12 @@ class _Actor:
         paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in assignment.graphs}
         device = "cuda:0" if "num_gpus" in resources else "cpu"
         self._scorer: Scorer | CnnregError
+        self._lasting = ExitStack()
         try:
             _check_shared(shared)
             for digest, content in ray.get(graphs[0]).items():
                 store_for("/").write(str(paths[digest]), content)
+            self._lasting.enter_context(recording_crashes(assignment.crash_folder))
             engine = Engine(open_backend(device, resources["num_cpus"]))
             self._scorer = Scorer.beside(engine, dataclasses.replace(assignment, graphs=paths))
         except CnnregError as error:

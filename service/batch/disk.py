@@ -15,12 +15,13 @@ from typing import IO
 import filelock
 
 from cnnreg.errors import InputError
-from cnnreg.images import is_junk
+from cnnreg.images import MAX_BYTES, is_junk
 from cnnreg.images.limits import check_length
 from cnnreg.service.batch.storage import (
     LargeFile,
     Stat,
     Store,
+    TooLongError,
     changed_while_read,
     describe,
     glob_depth,
@@ -100,7 +101,7 @@ class Disk(Store):
         return (found[0] for found in re.finditer("[^\0]+", names))
 
     @persistent
-    def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
+    def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
         try:
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
         except OSError as error:
@@ -117,6 +118,8 @@ class Disk(Store):
                 check_length(size)
             except InputError as error:
                 return error, stamp
+            if size > longest:
+                raise TooLongError
             content = os.read(file, size)
             while len(content) < size and (more := os.read(file, size - len(content))):
                 content += more

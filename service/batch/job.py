@@ -1,6 +1,7 @@
 """Running a job from its listing to its published output."""
 
 import dataclasses
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -123,6 +124,7 @@ class _Run:
                     stack.callback(revision.close)
                 wanted = revision.select(self.source, self.progress) if revision else map(Wanted, self.source)
                 self._score(self._unfinished(units.cut(wanted)), devices)
+                shutil.rmtree(self.assignment.crash_folder, ignore_errors=True)
                 return self._join(revision)
         except CnnregError as error:
             raise self._stopped(error) from error

@@ -1,11 +1,14 @@
 """Scoring on this machine: a process for each device, and as many readers as keep it busy."""
 
+import logging
 import multiprocessing
 import os
 import signal
 import socket
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from multiprocessing.connection import Connection, wait
@@ -13,16 +16,20 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.queues import Queue
 
 from cnnreg.errors import CnnregError, UnavailableError
+from cnnreg.images.crashes import between_suspects, count_fatal, recording_crashes
 from cnnreg.service.batch.ledger import Part
 from cnnreg.service.batch.scorer import Assignment, Scorer
 from cnnreg.service.batch.units import Unit
+from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.batches import ImageBatch, Results
 from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.devices import open_backend, usable_cores
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.requests.link import BlockingLink
+from cnnreg.service.requests.link import WORKER_GONE, BlockingLink
 from cnnreg.service.requests.messages import Run
 from cnnreg.service.requests.responder import Responder
+
+log = logging.getLogger(__name__)
 
 LEAST_READERS, MOST_READERS = 2, 4  # for a GPU
 _CORES_PER_READER = 4
@@ -30,22 +37,60 @@ _CORES_PER_READER = 4
 
 def score_here(assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]) -> Generator[Part]:
     if list(devices) == ["cpu"]:  # reading is too small a part of its work to need a process
-        with Engine(open_backend("cpu")) as engine:
+        with recording_crashes(assignment.crash_folder), Engine(open_backend("cpu")) as engine:
             yield from Scorer.beside(engine, assignment).score(units)
     else:
-        yield from _score_in_processes(assignment, units, devices)
+        yield from _score_with_restarts(assignment, units, devices)
+
+
+def _score_with_restarts(
+    assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]
+) -> Iterator[Part]:
+    """Start the processes again when one fails, unless two attempts in a row have achieved nothing."""
+    unfinished: dict[str, Unit] = {}  # of those handed out
+    fresh = (unfinished.setdefault(unit.key, unit) for unit in units)
+    committed = stalls = 0
+
+    def noted(parts: Iterable[Part]) -> Iterator[Part]:
+        nonlocal committed
+        for part in parts:
+            committed += 1
+            if part.last:
+                unfinished.pop(part.unit, None)
+            elif unit := unfinished.get(part.unit):
+                unfinished[part.unit] = replace(unit, done=part.start + part.rows)
+            yield part
+
+    def progress() -> int:
+        return committed + count_fatal(assignment.crash_folder)
+
+    while True:
+        before, work = progress(), chain(list(unfinished.values()), fresh)
+        try:
+            with closing(_score_in_processes(assignment, work, devices)) as parts:
+                yield from noted(parts)
+            return
+        except DeviceFaultError as error:
+            stored = assignment.parts.by_unit()  # a reader may have stored parts that it never reported
+            for key, unit in list(unfinished.items()):
+                yield from noted(part for part in stored.get(key, []) if part.start >= unit.done)
+            stalls = 0 if progress() > before else stalls + 1
+            if stalls == 2:
+                raise UnavailableError(f"{error}, and a restart scored nothing more") from error
+            log.warning("%s; starting again from the ledger", error)
 
 
 def _score_in_processes(
     assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]
-) -> Iterator[Part]:
+) -> Generator[Part]:
+    """One attempt. The death of any process is raised as a `DeviceFaultError`."""
     context = multiprocessing.get_context("spawn")  # CUDA doesn't survive a fork
     cores = max(1, usable_cores() // len(devices))
     each = 1 if "cpu" in devices else min(MOST_READERS, max(LEAST_READERS, cores // _CORES_PER_READER))
     readers = each * len(devices)
     waiting: Queue[Unit | None] = context.Queue(readers)
     waiting.cancel_join_thread()
-    processes, reporting = list[BaseProcess](), dict[Connection, str]()
+    processes, reporting = list[BaseProcess](), dict[Connection, tuple[str, BaseProcess]]()
 
     def start(name: str, work: Callable[..., Iterable[Part]], *arguments: object) -> None:
         reports, report = context.Pipe(duplex=False)
@@ -53,7 +98,7 @@ def _score_in_processes(
             process = context.Process(target=_run, args=(report, work, assignment, *arguments))
             process.start()
         processes.append(process)
-        reporting[reports] = name
+        reporting[reports] = name, process
 
     def collect() -> Iterator[Part]:
         """A device comes before its readers, so that its own error is the one that is raised."""
@@ -61,8 +106,10 @@ def _score_in_processes(
         for pipe in [pipe for pipe in reporting if pipe in ready]:
             try:
                 message = pipe.recv()
-            except EOFError:
-                raise UnavailableError(f"{reporting[pipe]} died") from None
+            except EOFError, OSError:
+                raise _death(*reporting[pipe]) from None
+            if isinstance(message, UnavailableError) and str(message) == WORKER_GONE:
+                raise DeviceFaultError("a device's worker died")  # its reader noticed first
             if isinstance(message, CnnregError):
                 raise message
             if message is None:
@@ -85,10 +132,17 @@ def _score_in_processes(
         while reporting:
             yield from collect()
     finally:
-        for process in processes:
-            process.kill()
+        with between_suspects(assignment.crash_folder):
+            for process in processes:
+                process.kill()
         for process in processes:
             process.join()
+
+
+def _death(name: str, process: BaseProcess) -> DeviceFaultError:
+    process.join(timeout=5)
+    code = process.exitcode or 0
+    return DeviceFaultError(f"{name} died ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})")
 
 
 def _run(report: Connection, work: Callable[..., Iterable[Part]], *arguments: object) -> None:
@@ -123,10 +177,11 @@ def _own_device(
                 responder.run(number, request, partial(request.operation.reducer, loaded.models), caller)
 
     threads = [threading.Thread(target=serve, args=[sock], name="link") for sock in links]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with recording_crashes(assignment.crash_folder):
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
     return []
 
 

@@ -1,19 +1,21 @@
 """From units to encoded images, read well ahead of the engine."""
 
+import math
 import posixpath
 from collections.abc import Generator, Iterable, Iterator
-from itertools import batched, chain
 from typing import NamedTuple
 
 from cnnreg.errors import InputError, UnavailableError
+from cnnreg.images import MAX_BYTES
 from cnnreg.service.batch.shards import Shard, is_shard
 from cnnreg.service.batch.sources import File, as_text
-from cnnreg.service.batch.storage import S3, store_for
+from cnnreg.service.batch.storage import S3, TooLongError, store_for
 from cnnreg.service.batch.streams import ahead, in_background
 from cnnreg.service.batch.units import Unit
-from cnnreg.service.requests.local import Chunk, chunked
+from cnnreg.service.requests.local import CHUNK_BYTES, Chunk, chunked
 
-_CHUNKS_AHEAD = 4
+_CHUNKS_AHEAD, _BYTES_AHEAD = 4, 128 * 2**20
+_GUESS_DECAY = 0.98  # per file, so that one large file doesn't slow the rest for long
 
 
 class Origin(NamedTuple):
@@ -34,6 +36,7 @@ class Place(NamedTuple):
 
 
 Item = tuple[Origin, bytes | InputError]
+_Group = list[tuple[File, int]]  # files for one thread, each with its room in bytes
 
 
 def read(units: Iterable[Unit], column: str | None, chunk_size: int) -> Generator[Chunk[Place]]:
@@ -48,24 +51,58 @@ def read(units: Iterable[Unit], column: str | None, chunk_size: int) -> Generato
                 yield Chunk(Place(unit, origins), contents)
             yield Chunk(Place(unit, [], shard.passed_over if shard else 0), [])
 
-    return in_background(chunks(), _CHUNKS_AHEAD)
+    return in_background(chunks(), _CHUNKS_AHEAD, _places)
+
+
+def _places(chunk: Chunk[Place]) -> int:
+    """A chunk that ends with a large file takes the room of several."""
+    return math.ceil(sum(len(each) for each in chunk.contents if isinstance(each, bytes)) / CHUNK_BYTES)
 
 
 def _read_run(unit: Unit) -> Iterator[Item]:
+    """Threads read ahead into room that is set aside for each file. One that outgrows it waits its turn."""
     store = store_for(S3 if unit.files[0].path.startswith(S3) else "/")
-    groups = batched(unit.files[unit.done :], store.files_per_read, strict=False)
-    return chain.from_iterable(ahead(_read_files, groups, store.readers))
+    guess = least = _BYTES_AHEAD // (store.readers * store.files_per_read)  # for files of unknown size
+
+    def groups() -> Iterator[_Group]:
+        group, total = _Group(), 0
+        for file in unit.files[unit.done :]:
+            room = min(file.stat.size if file.stat else guess, MAX_BYTES)
+            group.append((file, room))
+            total += room
+            if len(group) == store.files_per_read or total >= _BYTES_AHEAD // store.readers:
+                yield group
+                group, total = [], 0
+        yield group
+
+    def share(group: _Group) -> float:
+        return sum(room for _, room in group) / _BYTES_AHEAD
+
+    for items in ahead(_read_group, groups(), store.readers, share):
+        guess = max(least, int(guess * _GUESS_DECAY ** len(items)))
+        for item in items:
+            origin, content = _read_file(item) if isinstance(item, File) else item
+            if isinstance(content, bytes) and 2 * len(content) > guess:
+                guess = 2 * len(content)
+            yield origin, content
 
 
-def _read_files(files: Iterable[File]) -> list[Item]:
-    return [_read_file(file) for file in files]
+def _read_group(group: _Group) -> list[Item | File]:
+    """A file that needs more than its room comes back unread."""
+    items: list[Item | File] = []
+    for file, room in group:
+        try:
+            items.append(_read_file(file, room))
+        except TooLongError:
+            items.append(file)
+    return items
 
 
-def _read_file(file: File) -> Item:
+def _read_file(file: File, longest: int = MAX_BYTES) -> Item:
     try:
         if not file.path:
             raise InputError("this row of the list has no path")
-        content, stamp = store_for(file.path).read_image(file.path)
+        content, stamp = store_for(file.path).read_image(file.path, longest)
     except InputError as error:
         content, stamp = error, None
     if stamp is None:

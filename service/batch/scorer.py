@@ -1,5 +1,6 @@
 """One reader's share of a job: units in, committed parts out."""
 
+import posixpath
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -10,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+from platformdirs import user_cache_path
 
 from cnnreg.errors import InputError, UnavailableError
 from cnnreg.registry import Version
 from cnnreg.service.batch import rows
 from cnnreg.service.batch.ledger import Part, Parts, Settings
 from cnnreg.service.batch.reading import Origin, Place, read
+from cnnreg.service.batch.storage import S3
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.batches import Results
 from cnnreg.service.inference.engine import Engine
@@ -26,7 +29,7 @@ from cnnreg.service.requests.operations import Classify
 
 # A part ends after this long, which is what a crash costs. The first ones are shorter.
 FIRST_PART_SECONDS, PART_SECONDS = 0.5, 4.0
-PART_ROWS = 8192
+PART_ROWS, PART_BYTES = 8192, 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Assignment:
     versions: Sequence[Version]
     graphs: Mapping[str, Path]  # by hash
     parts: Parts
+
+    @property
+    def crash_folder(self) -> Path:
+        """For the job's crash logs, which need a file system."""
+        folder = self.parts.folder
+        if folder.startswith(S3):
+            return user_cache_path("cnnreg") / "crashes" / posixpath.basename(folder)
+        return Path(folder, "crashes")
 
     @property
     def schema(self) -> pa.Schema:
@@ -92,14 +103,14 @@ class Scorer:
         self, pieces: Iterable[tuple[Place, range, Results]]
     ) -> Iterator[tuple[Part, list[pa.Table]] | None]:
         """Each part as it ends, which is before more rows or with its unit, and None after every piece."""
-        held, count, stored, began = list[pa.Table](), 0, 0, time.monotonic()
+        held, count, size, stored, began = list[pa.Table](), 0, 0, 0, time.monotonic()
 
         def end(place: Place) -> tuple[Part, list[pa.Table]]:
-            nonlocal held, count, stored, began
+            nonlocal held, count, size, stored, began
             last, errors = place.passed_over is not None, sum(map(rows.count_errors, held))
             part = Part(place.unit.key, place.unit.done + stored, count, errors, place.passed_over or 0, last)
             tables, held, count, stored, began = held, [], 0, 0 if last else stored + count, time.monotonic()
-            self._part_seconds = min(2 * self._part_seconds, PART_SECONDS)
+            size, self._part_seconds = 0, min(2 * self._part_seconds, PART_SECONDS)
             return part, tables
 
         for place, span, results in pieces:
@@ -108,9 +119,11 @@ class Scorer:
                 continue
             table = self._table(place.origins[span.start : span.stop], results)
             while len(table):
-                if count == PART_ROWS or (count and time.monotonic() - began > self._part_seconds):
+                full = count == PART_ROWS or size >= PART_BYTES
+                if full or (count and time.monotonic() - began > self._part_seconds):
                     yield end(place)
                 held.append(table[: PART_ROWS - count])
+                size += held[-1].get_total_buffer_size()
                 table, count = table[len(held[-1]) :], count + len(held[-1])
             yield None
 

@@ -18,6 +18,7 @@ from cnnreg.tables import SHARD_SUFFIXES
 
 _IMAGE_COLUMNS = ("image.bytes", "image", "img.bytes", "img", "jpg", "bytes", "content", "data")
 _NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
+_BATCH_ROWS, _BATCH_BYTES = 32, 16 * 2**20
 
 # A name, and a way to get the content that works until the next member is taken.
 Member = tuple[str, Callable[[], bytes]]
@@ -90,7 +91,9 @@ class Shard:
         candidates = (images.removesuffix("bytes") + "path", *_NAME_COLUMNS)
         names = [name for name in candidates if name in schema.names and name != images][:1]
         number = 0
-        for batch in table.iter_batches(32, columns=[images, *names], use_threads=False):
+        for batch in table.iter_batches(
+            _batch_rows(table.metadata), columns=[images, *names], use_threads=False
+        ):
             columns = pa.Table.from_batches([batch]).flatten().to_pydict()
             for at, content in enumerate(columns[images]):
                 name = columns[names[0]][at] if names else None
@@ -107,6 +110,13 @@ class Shard:
             if name in binary:
                 return name
         raise UsageError(f"{self._path} has bytes in {listing(binary)}; name the images with --column")
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """How many rows to read at once: fewer where they are large."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+    return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes)))
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -23,6 +23,7 @@ import msgspec
 from fsspec.utils import glob_translate
 
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
+from cnnreg.images import MAX_BYTES
 from cnnreg.service.batch.streams import DaemonPool
 
 S3 = "s3://"
@@ -30,6 +31,10 @@ WILDCARD = re.compile(r"[*?[]")
 RETRY_PAUSES = (0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 30.0, 30.0)  # seconds, on average
 _FIRST_CONTACT_RETRIES = 6  # a store that has never answered is more likely mistyped than down
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOTDIR, errno.EISDIR}
+
+
+class TooLongError(CnnregError):
+    """A file is longer than its reader has room for at present."""
 
 
 @final
@@ -62,8 +67,8 @@ class Store(ABC):
         """A function that lists the part of `walk` that a glob may match. Several threads may call it."""
 
     @abstractmethod
-    def read_image(self, path: str) -> tuple[bytes | InputError, str | None]:
-        """The content and its stamp."""
+    def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
+        """The content and its stamp. Raises `TooLongError` if it is within the limit but over `longest`."""
 
     @abstractmethod
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes: ...

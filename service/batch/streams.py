@@ -38,31 +38,37 @@ class DaemonPool[Item, Result]:
 
 
 def ahead[Item, Result](
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    share: Callable[[Item], float] = lambda _: 0,
 ) -> Iterator[Result]:
-    """Like `map`, with up to `threads` calls under way."""
+    """Like `map`, with up to `threads` calls under way. None starts once their items' shares reach 1."""
     with closing(DaemonPool(work, threads)) as pool:
-        pending: deque[Future[Result]] = deque()
+        pending, shares = deque[Future[Result]](), deque[float]()
         for item in items:
             pending.append(pool.submit(item))
-            if len(pending) == threads:
+            shares.append(share(item))
+            while len(pending) == threads or sum(shares) >= 1:
+                shares.popleft()
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
 
-def in_background[Item](items: Generator[Item], most: int) -> Generator[Item]:
-    """The same items, and the same exception, made by a thread that stays up to `most` ahead."""
-    made: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(most)
+def in_background[Item](items: Generator[Item], most: int, places: Callable[[Item], int]) -> Generator[Item]:
+    """The same items, and the same exception, made by a thread that stays up to `most` places ahead."""
+    made: queue.Queue[tuple[Item, ...] | BaseException | None] = queue.Queue(most)
     unwanted = threading.Event()
 
     def make() -> None:
         try:
             with closing(items):
                 for item in items:
-                    made.put((item,))
-                    if unwanted.is_set():
-                        return
+                    for place in range(max(1, places(item))):
+                        made.put(() if place else (item,))
+                        if unwanted.is_set():
+                            return
             made.put(None)
         except BaseException as error:
             made.put(error)
@@ -73,7 +79,7 @@ def in_background[Item](items: Generator[Item], most: int) -> Generator[Item]:
         while (message := made.get()) is not None:
             if isinstance(message, BaseException):
                 raise message
-            yield message[0]
+            yield from message
     finally:
         unwanted.set()
         with suppress(queue.Empty):

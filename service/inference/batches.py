@@ -16,9 +16,10 @@ Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
-# The columns of a batch's headers. Sizes are the upright image's, and DECODED is the fewest pixels that
-# Pillow holds while it decodes the file.
+# The columns of a batch's headers. Sizes are the upright image's, and DECODED is the least memory that
+# Pillow takes to decode the file, counted in pixels of PIXEL_BYTES.
 HEIGHT, WIDTH, DECODED, ORIENTATION, KIND = range(5)
+PIXEL_BYTES = 4
 # The kinds: JPEGs that any decoder reads right, other files, upright RGB pixels, and a graph's own input.
 JPEG, GREY_JPEG, FILE, PIXELS, TENSOR = range(5)
 _LARGEST_USUAL_PROFILE = 2**20  # bytes; a larger one isn't worth a place among a GPU's colour tables
@@ -79,7 +80,9 @@ class Results(NamedTuple):
 
 def decoded_pixels(image: Input) -> int:
     """The least that decoding the image holds."""
-    return image.decoded_pixels(1) if isinstance(image, Header) else _describe(image)[1][DECODED]
+    return (
+        image.decoding_bytes(1) // PIXEL_BYTES if isinstance(image, Header) else _describe(image)[1][DECODED]
+    )
 
 
 def content_of(image: bytes | Pixels | Tensor) -> bytes:
@@ -93,7 +96,7 @@ def _describe(image: Input) -> tuple[Any, tuple[int, ...], bytes | None]:
     if isinstance(image, Header):
         plain = image.plain_jpeg and len(image.profile or b"") <= _LARGEST_USUAL_PROFILE
         kind = FILE if not plain else GREY_JPEG if image.grey else JPEG
-        header = (image.height, image.width, image.decoded_pixels(1), image.orientation, kind)
+        header = (image.height, image.width, image.decoding_bytes(1) // PIXEL_BYTES, image.orientation, kind)
         return image.data, header, image.profile if plain else None
     if isinstance(image, Tensor):
         pixels = max(1, image.values.size // 3)

@@ -6,14 +6,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cnnreg.images.memory import usable_memory
 from cnnreg.service.inference.batcher import Turn
-from cnnreg.service.inference.batches import Mask
+from cnnreg.service.inference.batches import PIXEL_BYTES, Mask
 from cnnreg.service.inference.views import Ints
 
 # A caller that holds an image gets another only within this share of the budget. The rest is for newcomers.
 READ_AHEAD_SHARE = 0.25
 # No image counts for more than this share, so giants go one at a time but hold up nobody else.
 LARGEST_SHARE = 0.6
+# Of the memory that the process may use. With the largest image that is allowed, decoding takes 60% of it.
+MEMORY_SHARE = 0.25
 
 
 class Caller:
@@ -25,10 +28,11 @@ class Caller:
 
 
 class PixelBudget:
-    """`freed` is called when images that had to wait may fit."""
+    """Up to `limit` pixels, or as many as memory allows. `freed` is called when waiting images may fit."""
 
     def __init__(self, limit: int, freed: Callable[[], None]) -> None:
-        self.limit, self.held, self.freed = limit, 0, freed
+        self.limit = min(limit, int(MEMORY_SHARE * usable_memory()) // PIXEL_BYTES)
+        self.held, self.freed = 0, freed
         self.lock = threading.Lock()
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from PIL import Image
 
 from cnnreg.errors import CnnregError
 from cnnreg.images import read_image
+from cnnreg.images.crashes import watched
+from cnnreg.images.memory import out_of_memory
 from cnnreg.service.inference import prepared
 from cnnreg.service.inference.backend import Capacity, GraphFile, GraphRunner, Network, Sources
-from cnnreg.service.inference.batches import KIND, PIXELS, Array, ImageBatch, Mask, Pixels
+from cnnreg.service.inference.batches import DECODED, FILE, KIND, PIXELS, Array, ImageBatch, Mask, Pixels
 from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 from cnnreg.service.inference.views import MIRROR, SIZE, Ints, Size
 
@@ -28,6 +31,7 @@ THUMBNAIL_PIXELS = 128 * 128
 # Larger images take long to decode, and leave one thread to the others.
 PHOTO_PIXELS = 4_000_000
 USUAL_GRAPH_BYTES = 2**32
+_MOST_PIXELS = 512_000_000  # in the budget; one caller then holds about 0.5 GB, however many cores there are
 _SMALLEST_TO_REWRITE = 2**18  # bytes; a smaller graph has no layers that would repay a process
 
 
@@ -82,14 +86,23 @@ class PillowDecoder:
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
         sources, errors = np.empty(len(canvases), object), {}
-        each = zip(images.data, images.headers[:, KIND].tolist(), canvases.tolist(), strict=True)
+        each = zip(images.data, images.headers.tolist(), canvases.tolist(), strict=True)
         with self._cores:
-            for place, image in enumerate(each):
+            for place, (data, header, sizes) in enumerate(each):
                 try:
-                    sources[place] = resize_on_cpu(*image)
+                    with watched(data) if _may_crash(header) else nullcontext():
+                        sources[place] = resize_on_cpu(data, header[KIND], sizes)
                 except CnnregError as error:
-                    errors[place] = error
+                    errors[place] = error.with_traceback(None)
+                    error.__context__ = None  # its frames hold the pixels
+                except MemoryError:
+                    errors[place] = out_of_memory()
         return sources, errors
+
+
+def _may_crash(header: Sequence[int]) -> bool:
+    """Watching a file costs a checksum, which ordinary JPEGs are spared."""
+    return header[KIND] == FILE or (header[KIND] != PIXELS and header[DECODED] > PHOTO_PIXELS)
 
 
 def pillow_decoders(cores: Cores) -> list[PillowDecoder]:
@@ -161,7 +174,8 @@ class CpuBackend:
 
     def __init__(self, cores: int, *, for_load: bool = True) -> None:
         self.description = f"cpu ({cores} {'core' if cores == 1 else 'cores'})"
-        self.capacity = Capacity(window=128 * cores, pixels=64_000_000 * cores, queue=2048 * cores)
+        pixels = min(64_000_000 * cores, _MOST_PIXELS)
+        self.capacity = Capacity(window=128 * cores, pixels=pixels, queue=2048 * cores)
         self.decode_threads, self.network_threads = cores + 1, cores
         self._cores, self._for_load = Cores(cores), for_load
         self.decoders = pillow_decoders(self._cores)

@@ -146,9 +146,9 @@ class Engine:
 
     def _sort_by_decoder(self, job: Job) -> Iterator[_DecodeWork]:
         images, areas, canvases = job.images, job.images.areas, job.reducer.canvases.prod(axis=2)
-        reduced = np.maximum(_DECODED_PER_CANVAS_PIXEL * canvases.max(axis=1), images.headers[:, DECODED])
+        reduced = np.minimum(_DECODED_PER_CANVAS_PIXEL * canvases.max(axis=1), areas)
         kept = canvases.sum(axis=1)
-        peak, left = np.minimum(reduced, areas) + kept, np.ones(len(areas), bool)
+        peak, left = np.maximum(reduced, images.headers[:, DECODED]) + kept, np.ones(len(areas), bool)
         for decoder in self.backend.decoders:
             (rows,) = (left & decoder.accepts(images, peak)).nonzero()
             if len(rows):

@@ -19,7 +19,7 @@ from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.jobs import Reducer
 from cnnreg.service.requests.operations import Model, ModelInfo, Operation
 
-READ_AHEAD_BYTES = 256 * 2**20
+READ_AHEAD_BYTES = 128 * 2**20
 # A chunk ends at any of these, so that a slow source doesn't hold back the images that it has given.
 CHUNK_IMAGES, CHUNK_BYTES, CHUNK_SECONDS = 128, 16 * 2**20, 0.02
 # Trouble with the device is no fault of one image.

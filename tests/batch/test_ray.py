@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed
+from tests.images.hazards import CRASHING_PATH, killer
 from tests.servers import free_ports
 from tests.serving import eventually
 from tests.support import cnnreg
@@ -26,6 +27,7 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
             "HOME": home,
+            "PYTHONPATH": CRASHING_PATH,
             "XDG_CACHE_HOME": home,
             "RAY_TMPDIR": home,
             "RAY_worker_niceness": "0",  # or other tests starve the workers
@@ -113,6 +115,13 @@ def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):
     summary = json.loads(cnnreg("score", "tiny", "photos", "-o", "out.parquet", "--json", expect=3).stdout)
     assert 0 < summary["scored"] < summary["images"]
     assert_same(rows(), undisturbed())
+
+
+def test_an_image_that_kills_its_actor_gets_an_error_row(cluster, photos):
+    put(photos[30], killer())
+    cnnreg("score", "tiny", "photos", "-o", "out.parquet", "--ray", cluster.address, expect=3, timeout=200)
+    (failed,) = (row for row in rows() if row["error"])
+    assert (failed["source"], "killed the process" in failed["error"]) == (photos[30], True)
 
 
 def test_an_error_of_a_worker_reaches_the_user_as_one_line(cluster, photos):

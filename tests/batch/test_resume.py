@@ -312,7 +312,7 @@ def test_two_worker_processes_give_the_rows_of_one(photos, monkeypatch):
     assert_same(rows(), expected)
 
 
-def test_a_worker_that_dies_stops_the_job_and_the_other_worker(monkeypatch):
+def test_a_worker_that_dies_is_replaced_and_no_row_is_lost_or_counted_twice(monkeypatch):
     put("a.png", image(0))
     Path("list.txt").write_text("".join(f"{'./' * (number % 999)}a.png\n" for number in range(5000)))
     monkeypatch.setattr(job, "choose_devices", lambda _: ["cpu", "cpu"])
@@ -324,8 +324,8 @@ def test_a_worker_that_dies_stops_the_job_and_the_other_worker(monkeypatch):
                 workers.extend(sorted(multiprocessing.active_children(), key=lambda each: each.pid))
                 workers[0].kill()
 
-    with pytest.raises(UnavailableError, match="the worker on cpu died"):
-        score("list.txt", watcher=Killer())
+    assert score("list.txt", watcher=Killer()).scored == 5000
+    assert [row["source"] for row in rows()] == Path("list.txt").read_text().split()
     assert [psutil.pid_exists(worker.pid) for worker in workers] == [False] * 4  # with their readers
 
 
