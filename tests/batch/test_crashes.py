@@ -2,13 +2,15 @@
 
 import os
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from tests import fake_gpu
-from tests.batch.support import assert_same, fill, put, rows, start, undisturbed
+from tests.batch.support import assert_same, put, rows, start, undisturbed
 from tests.images.hazards import CRASHING_PATH, killer
+from tests.serving import eventually
 from tests.support import CNNREG, cnnreg
 
 pytestmark = pytest.mark.usefixtures("registry")
@@ -39,24 +41,27 @@ def test_images_that_kill_a_worker_get_error_rows_in_one_run(photos):
     assert (failed(), len(rows())) == ([photos[10], photos[50]], 60)
 
 
-@pytest.fixture
-def faulty_gpu(tmp_path):
-    """The environment of a GPU that has a fault while the file `fault` exists."""
-    pytest.importorskip("nvidia.nvimgcodec")
-    fill("photos", 4)
-    Path("fault").touch()
-    return fake_gpu.environment("emulated", FAULT=str(Path("fault").absolute()))
-
-
-def test_a_job_outlasts_a_fault_of_its_gpu(faulty_gpu):
-    with start(*SCORE[1:], "--device", "cuda:0", env=faulty_gpu) as process:
-        assert any("starting again" in line for line in process.stderr)
-        Path("fault").unlink()
+def test_a_job_outlasts_a_fault_of_its_gpu(photos):
+    if not find_spec("nvidia") or not find_spec("nvidia.nvimgcodec"):
+        pytest.skip("needs nvImageCodec")
+    environment = fake_gpu.environment("emulated", FAULT=str(fault := Path("fault").absolute()))
+    with start(*SCORE[1:], "--device", "cuda:0", env=environment) as process:
+        eventually(lambda: list(Path().glob(".*/work/*/crashes/*.decoding")))  # the model is loaded
+        fault.touch()
+        said = next(line for line in process.stderr if "starting again" in line)
+        fault.unlink()
         process.communicate(timeout=120)
-    assert (process.returncode, [row["error"] for row in rows()]) == (0, [None] * 4)
-
-
-def test_a_job_gives_up_on_a_gpu_that_fails_again_without_progress(faulty_gpu):
-    said = cnnreg(*SCORE, "--device", "cuda:0", env=faulty_gpu, expect=1).stderr.splitlines()[-1]
     assert "illegal memory access" in said
-    assert "a restart scored nothing more" in said
+    assert (process.returncode, [row["error"] for row in rows()]) == (0, [None] * 60)
+
+
+def test_a_job_gives_up_on_a_worker_that_dies_again_without_progress(photos):
+    put(
+        "site/sitecustomize.py",
+        b"import os, onnxruntime as o; o.InferenceSession = lambda *_, **k: os._exit(7)",
+    )
+    environment = os.environ | {"PYTHONPATH": f"{Path('site').absolute()}:{CRASHING_PATH}"}
+    said = cnnreg(*SCORE, "--device", "cpu,cpu", env=environment, expect=1).stderr
+    assert said.count("starting again") == 1
+    assert "died" in said.splitlines()[-1]
+    assert "a restart scored nothing more" in said.splitlines()[-1]
