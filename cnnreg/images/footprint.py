@@ -3,7 +3,8 @@
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-WEBP_BYTES = 17  # libwebp's two canvases and its own pixels, and Pillow's copy
+# Two canvases and a copy take 12. The rest is a margin, as a long file is held twice.
+WEBP_BYTES = 17
 # Opaque and transparent, at 8 bits and without chroma subsampling. Deeper samples take half as much again.
 _HEIC_BYTES = (10, 14)
 _AVIF_BYTES = (14, 18)  # for deep samples, since Pillow doesn't tell the depth
