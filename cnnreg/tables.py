@@ -47,7 +47,7 @@ def beside(folder: str, path: str) -> str:
     """Where a listed path leads: a relative one starts from `folder`, which holds the list."""
     if "://" in path:
         return path
-    path = path.removeprefix("./")
+    path = path[2:].lstrip("/") if path.startswith("./") else path
     if path.startswith("/") or not folder:
         return path
     return folder + path if folder.endswith("/") else f"{folder}/{path}"  # posixpath.join is slower

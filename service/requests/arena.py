@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnreg.errors import OverloadedError
+from cnnreg.images.memory import usable_memory
+from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.service.inference.batches import KIND, PIXELS, ImageBatch, Pixels
 from cnnreg.service.inference.views import Ints
 
-SIZE = 2**31  # only the pages that have been written take memory
+# Only the pages that have been written take memory, but all count against a limit on address space.
+SMALLEST, LARGEST = 3 * MAX_REQUEST_BYTES, 2**31
 _KEPT = 2**27  # pages past this are given back after use
 _ALIGNMENT = 64
 
@@ -44,9 +47,10 @@ class Arena:
         # Not /dev/shm, which has 64 MB in a container.
         linux = hasattr(os, "memfd_create")
         self.file = os.fdopen(os.memfd_create("cnnreg"), "r+b") if linux else tempfile.TemporaryFile()  # noqa: SIM115
-        self.file.truncate(SIZE)
-        self._memory = mmap.mmap(self.file.fileno(), SIZE)
-        self._used = [(SIZE, SIZE)]  # starts and ends, in order
+        size = min(LARGEST, max(SMALLEST, int(usable_memory()) // 4))
+        self.file.truncate(size)
+        self._memory = mmap.mmap(self.file.fileno(), 0)
+        self._used = [(size, size)]  # starts and ends, in order
         self._lock = threading.Lock()
 
     def pack(self, images: ImageBatch) -> PackedImages:
@@ -82,4 +86,4 @@ class Arena:
 def attach(descriptor: int) -> Pixels:
     """The reader's side."""
     with os.fdopen(descriptor, "r+b") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), SIZE), np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)

@@ -32,7 +32,8 @@ _KNOWN_REQUESTS = 256
 
 
 class _Call:
-    def __init__(self, outcomes: list[Any], left: int) -> None:
+    def __init__(self, outcomes: list[Any], left: int, weight: int) -> None:
+        self.weight = weight  # how many images each of its own stands for
         self.outcomes, self.left, self.finished = outcomes, left, asyncio.Future[None]()
         self.sent: list[tuple[int, int]] = []  # for each image, its batch's number and its row
 
@@ -112,8 +113,9 @@ class _Target:
             self._running -= len(places)
 
     def _settle(self, places: list[tuple[_Call, int]], results: Results) -> None:
+        weight = places[0][0].weight
         if count := len(results.rows):
-            self._answered.inc(count)
+            self._answered.inc(count * weight)
             for row, outcome in zip(
                 results.rows.tolist(), self._operation.outcomes(results.columns), strict=True
             ):
@@ -126,7 +128,7 @@ class _Target:
             else:
                 call.settle(place, error)
         if count := count + len(results.errors):
-            self._admission.finished(count * self.info.views)
+            self._admission.finished(count * weight * self.info.views)
 
 
 class _Routing:
@@ -207,10 +209,10 @@ class Dispatcher:
         seconds_left: float | None,
     ) -> list[Any]:
         first = usable[0][1]
-        count = len(first.values) if isinstance(first, Tensor) else len(usable)
+        weight = len(first.values) if isinstance(first, Tensor) else 1
         pixels = sum(decoded_pixels(image) for _, image in usable)
-        admitted = self.admission.admit(count * targets[0].info.views, pixels, seconds_left)
-        call = _Call(images.copy(), len(usable))
+        admitted = self.admission.admit(weight * len(usable) * targets[0].info.views, pixels, seconds_left)
+        call = _Call(images.copy(), len(usable), weight)
         try:
             if len(images) == 1 and not isinstance(first, Tensor):
                 targets[0].hold((call, 0, first))

@@ -119,6 +119,7 @@ def test_bad_lists_are_refused_with_the_cause(content, message):
 
 def test_paths_start_from_the_lists_folder():
     listed = ["./a.jpg", "/b.jpg", "s3://other/c.jpg"]
+    assert beside("d", ".//a.jpg") == "d/a.jpg"
     assert [beside("s3://bucket/d", path) for path in listed] == ["s3://bucket/d/a.jpg", *listed[1:]]
 
 
