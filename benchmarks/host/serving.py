@@ -4,8 +4,11 @@ import asyncio
 import itertools
 import os
 import time
+from contextlib import contextmanager
+from queue import SimpleQueue
 
 import numpy as np
+import psutil
 import uvloop
 
 from benchmarks.host.measuring import (
@@ -18,20 +21,42 @@ from benchmarks.host.measuring import (
 )
 from benchmarks.load import grpc_caller
 from cnnreg import Client
+from cnnreg.addresses import Address
+from cnnreg.service.inference.devices import usable_cores
+from cnnreg.service.requests.access import Security
 from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.requests.link import open_door
 from cnnreg.service.requests.operations import Classify
+from cnnreg.service.rpc.process import WORKER, Child, Role
+from cnnreg.service.rpc.settings import Settings
 from tests.serving import Server
 
 
+@contextmanager
+def lone_worker(registry, model, device):
+    """A worker's door and its process. Only a server's own front ends can reach that server's."""
+    (inside, outside), news = open_door(), SimpleQueue()
+    unused = Address.parse("127.0.0.1:0")
+    settings = Settings(registry, (model,), unused, (device,), usable_cores(), 1, 2**32, Security())
+    with inside, outside:
+        child = Child(Role(WORKER, [inside.fileno()], [device]), settings, news)
+        try:
+            if isinstance(error := news.get()[1], Exception):
+                raise error
+            yield outside, psutil.Process(child.process.pid)
+        finally:
+            child.end()
+
+
 def on_a_gpu(registry, folder, baseline):
-    with Server(registry, MODEL, device=GPU, env=os.environ | {"TMPDIR": str(folder)}) as server:
-        processes, (socket,) = (
-            [*server.children("worker"), *server.children("frontend")],
-            folder.glob("*/worker0"),
-        )
+    with (
+        Server(registry, MODEL, device=GPU, env=os.environ | {"TMPDIR": str(folder)}) as server,
+        lone_worker(registry, MODEL, GPU) as lone,
+    ):
+        processes = [*server.children("worker"), *server.children("frontend")]
         for tta, (most, _) in TARGETS.items():
             worker, frontend = baseline.beside(server.address, MODEL, tta, baseline.files, processes)
-            fed = uvloop.run(worker_microseconds(socket, processes[0], tta, baseline.files, baseline.seconds))
+            fed = uvloop.run(worker_microseconds(*lone, tta, baseline.files, baseline.seconds))
             at_most(
                 f"`serve`, `{tta}`: the device's process at a GPU's rate of calls, µs",
                 fed / baseline.scale(),
@@ -43,7 +68,7 @@ def on_a_gpu(registry, folder, baseline):
             )
 
 
-async def worker_microseconds(socket, worker, tta, files, seconds):
+async def worker_microseconds(door, worker, tta, files, seconds):
     """For calls of one image from a front end without gRPC, which sends as many as several real ones."""
     gateway, linked, turns = Gateway(), asyncio.Event(), itertools.count()
 
@@ -54,7 +79,7 @@ async def worker_microseconds(socket, worker, tta, files, seconds):
         while time.perf_counter() < end:
             await gateway.run(MODEL, Classify(tta), [files[next(turns) % len(files)]], None)
 
-    link = asyncio.create_task(gateway.keep_linked(socket, changed))
+    link = asyncio.create_task(gateway.keep_linked(door, changed))
     await linked.wait()
     for duration in (1, seconds):
         first, before = next(turns), cpu_seconds(worker)[0]

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from cnnreg.errors import ConflictError
@@ -22,6 +23,15 @@ class BatchTarget(Protocol):
 
         Zero holds them back, which is allowed only while a batch is running.
         """
+
+
+@dataclass(eq=False)
+class RunningBatch:
+    thread: int
+    target: BatchTarget
+
+
+RUNNING: set[RunningBatch] = set()  # in the whole process, for a watchdog
 
 
 class Work:
@@ -118,9 +128,11 @@ class Batcher[WorkT: Work]:
             self._running.setdefault(target, []).append(size)
             if any(len(self._running.get(other, ())) < other.depth for other, _ in self._queues):
                 self._changed.notify()
+        RUNNING.add(running := RunningBatch(threading.get_ident(), target))
         try:
             self._run(batch)
         finally:
+            RUNNING.remove(running)
             with self._lock:
                 self._running[target].remove(size)
                 if not self._running[target]:

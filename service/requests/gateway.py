@@ -1,14 +1,15 @@
 """The way from any protocol's front end to the workers. It checks a request and picks a worker for it."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES, check_image_count
 from cnnreg.records import ModelDescription, ModelSummary
+from cnnreg.registry import Summary
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.batches import Input, Pixels, Tensor
 from cnnreg.service.requests.admission import FULL, Admission
@@ -28,24 +29,30 @@ class Gateway:
     """One of `frontends` that share the workers."""
 
     def __init__(self, frontends: int = 1) -> None:
-        self.draining, self.requests = False, 0
-        self._frontends, self._bytes = frontends, 0
-        self._workers: list[Dispatcher] = []
+        self.draining = False  # it still answers, but asks for no more calls
+        self.requests = self.bytes = 0  # under way
+        self._frontends = frontends
+        self._workers: dict[socket.socket, Dispatcher] = {}  # by door
 
     @property
     def ready(self) -> bool:
         return bool(self._workers) and not self.draining
 
-    async def keep_linked(self, socket: Path, changed: Callable[[], Awaitable[None]]) -> None:
-        """Stay connected to the worker at `socket`, and to each one that replaces it."""
+    async def keep_linked(self, door: socket.socket, changed: Callable[[], Awaitable[None]]) -> None:
+        """Stay connected to the worker behind `door`, and to each one that replaces it."""
         while True:
-            link, (capacity,) = await AsyncLink.connect(socket)
+            link, (capacity,) = await AsyncLink.connect(door)
             admission = Admission(capacity.queue // self._frontends, 16 * capacity.pixels // self._frontends)
-            self._workers.append(worker := Dispatcher(link, admission))
+            self._workers[door] = Dispatcher(link, admission)
             await changed()
             await link.lost.wait()
-            self._workers.remove(worker)
+            del self._workers[door]
             await changed()
+
+    def unlink(self, door: socket.socket) -> None:
+        """Give up on a worker, and fail its calls."""
+        if worker := self._workers.get(door):
+            worker.link.abort()
 
     async def run[Outcome](
         self,
@@ -57,9 +64,9 @@ class Gateway:
         """For each file, crop or tensor, the models that it was routed to, and their outcome or its error."""
         check_image_count(len(images))
         worker, size = self._least_busy(), sum(map(_size, images))
-        if self._bytes + size > MAX_QUEUED_BYTES:
+        if self.bytes + size > MAX_QUEUED_BYTES:
             raise OverloadedError(FULL.format("too many bytes are queued"))
-        self._bytes, self.requests = self._bytes + size, self.requests + 1
+        self.bytes, self.requests = self.bytes + size, self.requests + 1
         try:
             headers, deadline = list[Input | CnnregError](), time.monotonic() + _INLINE_SECONDS
             for image in images:
@@ -69,7 +76,7 @@ class Gateway:
                 headers.append(_checked(image))
             return await worker.run(reference, operation, images, headers, seconds_left)
         finally:
-            self._bytes, self.requests = self._bytes - size, self.requests - 1
+            self.bytes, self.requests = self.bytes - size, self.requests - 1
 
     async def load(self, reference: str, operation: AnyOperation) -> Ensemble:
         ready: Ready = await self._ask(Load(reference, operation))
@@ -81,7 +88,7 @@ class Gateway:
 
     async def models(self) -> list[ModelSummary]:
         return [
-            ModelSummary(str(each), each.network, list(each.aliases), not each.trained)
+            ModelSummary(str(each), each.network, _aliases(each), not each.trained)
             for each in await self._ask(ListVersions())
         ]
 
@@ -110,11 +117,15 @@ class Gateway:
             self.requests -= 1
 
     def _least_busy(self) -> Dispatcher:
-        if not self.ready:
-            raise UnavailableError(
-                f"the server is {'stopping' if self.draining else 'restarting'}; try again"
-            )
-        return min(self._workers, key=lambda worker: worker.admission.calls)
+        if not self._workers:
+            raise UnavailableError("the server is restarting; try again")
+        return min(self._workers.values(), key=lambda worker: worker.admission.calls)
+
+
+def _aliases(version: Summary) -> list[str]:
+    """A canary's come with its share, so that a plain name still marks the one stable version."""
+    canaries = (f"{alias} ({share:g}% canary)" for alias, share in version.canaries.items())
+    return [*version.aliases, *canaries]
 
 
 def _checked(image: bytes | Pixels | Tensor) -> Input | CnnregError:

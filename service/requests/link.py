@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, cast
 
 from cnnreg.errors import UnavailableError
@@ -20,6 +19,14 @@ WORKER_GONE = "the worker stopped; try again"
 _LENGTH_BYTES = 4  # before each message, as a `Connection` frames them
 
 OnReply = Callable[[Any], None]
+
+
+def open_door() -> tuple[socket.socket, socket.socket]:
+    """A worker's end and its front ends'. A front end links up by sending a socket through.
+
+    It is like a listening socket, but needs no name in a folder, and only processes that inherit it get in.
+    """
+    return socket.socketpair(type=socket.SOCK_DGRAM)
 
 
 class Link:
@@ -94,19 +101,21 @@ class AsyncLink(Link, asyncio.Protocol):
         self._unread = bytearray()
 
     @classmethod
-    async def connect(cls, path: Path) -> tuple[AsyncLink, Hello]:
-        """Wait until the worker listens, which it does once it is warm."""
+    async def connect(cls, door: socket.socket) -> tuple[AsyncLink, Hello]:
+        """Wait until a worker answers the door, which it does once it is warm."""
         while True:
-            sock = socket.socket(socket.AF_UNIX)
-            sock.setblocking(False)
             with suppress(OSError):
-                sock.connect(str(path))
-                link = cls(sock)
-                await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=sock)  # noqa: B023
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    link = cls(ours)
+                    socket.send_fds(door, [b"\0"], [theirs.fileno()])
+                await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)  # noqa: B023
                 if isinstance(hello := await link.hello, Hello):
                     return link, hello
-            sock.close()
             await asyncio.sleep(0.02)
+
+    def abort(self) -> None:
+        self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -120,7 +129,7 @@ class AsyncLink(Link, asyncio.Protocol):
             self._received(*message)
 
     def eof_received(self) -> None:
-        self._transport.abort()  # closing would wait until the other side has read everything
+        self.abort()  # closing would wait until the other side has read everything
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost()

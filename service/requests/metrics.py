@@ -1,4 +1,4 @@
-"""Prometheus metrics. Each process counts into its own file, and the supervisor serves the sums."""
+"""Prometheus metrics. Each process counts for itself, and the supervisor serves the sums."""
 
 from prometheus_client import Counter, Histogram
 

@@ -1,30 +1,33 @@
 """A process that speaks gRPC, and hands the work to workers."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import socket
+from collections.abc import Sequence
+from typing import cast
 
 import grpc
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 from cnnreg.errors import UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.protos import classifier_pb2, open_inference_pb2
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.rpc import api, open_inference, security
+from cnnreg.service.rpc.connections import MAX_AGE_SECONDS, connection_options, stop_listening
+from cnnreg.service.rpc.control import Started, SupervisorLine
+from cnnreg.service.rpc.receiving import Receiver
 from cnnreg.service.rpc.settings import Settings
 
 SERVICES = (api, open_inference)
 DRAIN_SECONDS = 25.0
+QUIET_SECONDS = 0.25  # without a new call, after which none is likely to be on its way
 # Room for a request's other fields beside the largest load of images.
 _ENVELOPE_BYTES = 2**16
 
 
-async def run_frontend(
-    settings: Settings, sockets: Sequence[Path], *, stop: asyncio.Event, ready: Callable[[str], None]
-) -> None:
+async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: int) -> None:
     gateway, status, linked = Gateway(settings.frontends), health.aio.HealthServicer(), asyncio.Event()
     names = [service.NAME for service in SERVICES]
 
@@ -35,23 +38,26 @@ async def run_frontend(
         linked.set()
 
     server = _bind(settings)
+    receiver = Receiver(server, gateway)
+    services = cast(grpc.aio.Server, receiver)
     for service in SERVICES:
-        service.add_to(server, gateway)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    _add_reflection(server, names)
+        service.add_to(services, gateway)
+    health_pb2_grpc.add_HealthServicer_to_server(status, services)
+    _add_reflection(services, names)
 
-    links = [asyncio.create_task(gateway.keep_linked(socket, update_health)) for socket in sockets]
-    stopping = asyncio.create_task(stop.wait())
+    doors = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    line.on_unlink = lambda worker: gateway.unlink(doors[worker])
+    links = [asyncio.create_task(gateway.keep_linked(door, update_health)) for door in doors]
+    stopping = asyncio.create_task(line.stop.wait())
     # Callers that come early wait in the port's backlog, rather than being refused.
     await asyncio.wait([asyncio.create_task(linked.wait()), stopping], return_when=asyncio.FIRST_COMPLETED)
     await server.start()
-    ready("")
+    line.send(Started(""))
     await stopping
 
     gateway.draining = True
     await update_health()
-    await _drain(gateway)
-    await server.stop(grace=1)  # for the last responses; idle streams would never end by themselves
+    await _drain(server, receiver, gateway)
     for link in links:
         link.cancel()
 
@@ -63,6 +69,7 @@ def _bind(settings: Settings) -> grpc.aio.Server:
             ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + _ENVELOPE_BYTES),
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # lets clients use keepalive
             ("grpc.so_reuseport", int(settings.frontends > 1)),
+            *connection_options(),
         ],
     )
     try:
@@ -81,11 +88,25 @@ def _add_reflection(server: grpc.aio.Server, names: Sequence[str]) -> None:
     for module in (classifier_pb2, open_inference_pb2, health_pb2, reflection_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
     pool.Add(open_inference.public_file())
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server, pool)
+    servicer = reflection.aio.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], pool)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(servicer, server)
 
 
-async def _drain(gateway: Gateway) -> None:
-    loop = asyncio.get_running_loop()
-    give_up = loop.time() + DRAIN_SECONDS
-    while gateway.requests and loop.time() < give_up:
+async def _drain(server: grpc.aio.Server, receiver: Receiver, gateway: Gateway) -> None:
+    """Send clients elsewhere, and fail none of their unary calls.
+
+    `stop` sends a GOAWAY, but cancels any call that crosses it. So it waits for a pause in the calls,
+    which comes at the latest when the last connection has had the GOAWAY that its age brings.
+    """
+    now = asyncio.get_running_loop().time
+    started, begun = now(), -1
+    stop_listening()
+    while begun != receiver.begun and now() < started + 1.2 * MAX_AGE_SECONDS:  # gRPC varies ages by a tenth
+        begun = receiver.begun
+        await asyncio.sleep(QUIET_SECONDS)
+    receiver.closing = True
+    stopping = asyncio.create_task(server.stop(DRAIN_SECONDS))
+    while (receiver.unanswered or gateway.requests) and now() < started + DRAIN_SECONDS:
         await asyncio.sleep(0.02)
+    await server.stop(grace=1)  # for the last responses; idle streams would never end by themselves
+    await stopping

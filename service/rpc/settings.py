@@ -6,6 +6,9 @@ from cnnreg.addresses import Address
 from cnnreg.registry import Registry
 from cnnreg.service.requests.access import Security
 
+CHECK_SECONDS = 1.0  # between checks for a hang
+LONGEST_WORK_SECONDS = 600.0  # after which a batch or a load counts as a hang, however busy it looks
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,4 +22,5 @@ class Settings:
     security: Security
     metrics: Address | None = None
     log_level: str = "info"
+    hang_seconds: float = 20.0
     restarted: bool = False  # whether this process replaces one that died

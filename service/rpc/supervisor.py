@@ -1,73 +1,32 @@
-"""Starts the server's processes, replaces any that die, and stops them in order."""
+"""Starts the server's processes, replaces any that die or hang, and stops them in order."""
 
 import logging
 import os
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from multiprocessing.connection import Pipe, wait
-from pathlib import Path
+from queue import Empty, SimpleQueue
 
-from prometheus_client import CollectorRegistry, Counter, multiprocess, start_http_server
+from prometheus_client import CollectorRegistry, Counter, start_http_server
 
 from cnnreg.addresses import Address
 from cnnreg.errors import CnnregError, UnavailableError
-from cnnreg.service.rpc.settings import Settings
+from cnnreg.service.requests.link import open_door
+from cnnreg.service.rpc.connections import raise_file_limit
+from cnnreg.service.rpc.control import Stop, Unlink
+from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role
+from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
+from cnnreg.service.rpc.totals import Samples, Totals, added
 
 log = logging.getLogger(__name__)
 
-# Named, not imported: the supervisor stays small, and each child imports only what it needs.
-WORKER = "cnnreg.service.rpc.worker:run_worker"
-FRONTEND = "cnnreg.service.rpc.frontend:run_frontend"
 RESTART_PAUSE_SECONDS = 1.0
+SCRAPE_SECONDS = 3.0  # then a child's last known counts are used
 STOP_SECONDS = {FRONTEND: 28.0, WORKER: 1.0}
-
-
-class Child:
-    def __init__(
-        self, role: str, settings: Settings, arguments: Sequence[object], environment: dict[str, str]
-    ):
-        self.role, self._orders, self._environment = role, (settings, arguments), environment
-        self.start()
-
-    def start(self, *, restarted: bool = False) -> None:
-        self.line, theirs = Pipe()
-        with theirs:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "cnnreg.service.rpc.child",
-                self.role,
-                str(theirs.fileno()),
-            ]
-            # In a group of its own, so that Ctrl-C reaches only the supervisor, which keeps the order.
-            self.process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], env=self._environment, process_group=0
-            )
-        settings, arguments = self._orders
-        self.line.send((replace(settings, restarted=restarted), arguments))
-        self.started = time.monotonic()
-
-    def listen(self) -> str | Exception:
-        """What the child says next: that it is ready, or why it has stopped."""
-        try:
-            return self.line.recv()  # type: ignore[no-any-return]
-        except EOFError, OSError:
-            return CnnregError(f"a server process stopped with exit code {self.process.wait()}")
-
-    def end(self, seconds: float) -> None:
-        self.line.close()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(seconds)
-        self.process.kill()
-        self.process.wait()
 
 
 def frontends_for(devices: Sequence[str], cores: int) -> int:
@@ -97,60 +56,91 @@ def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cnnreg-")))
-        totals = CollectorRegistry()
-        restarts = Counter("cnnreg_restarts", "Processes replaced", registry=totals)
-        # With a heap for every thread, glibc would keep the largest image that each has ever decoded.
-        environment = {"MALLOC_ARENA_MAX": str(settings.cores), "GRPC_VERBOSITY": "ERROR", **os.environ}
+    raise_file_limit()
+    with suppress(KeyboardInterrupt), closing(Supervisor(settings)) as supervisor:
+        announce(settings, supervisor.start())
+        supervisor.run()
+
+
+class Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._doors = settings, [open_door() for _ in settings.devices]
+        self._children: list[Child] = []  # workers first, in the order of their devices
+        self._news = SimpleQueue[tuple[Child, str | Exception]]()
+        self._next_check = 0.0
+        self._retired: Samples = {}  # what replaced children had counted
+        self._lock = threading.Lock()  # so that a scrape sees each child's counts once
+        registry = CollectorRegistry()
+        self._restarts = Counter("cnnreg_restarts", "Processes replaced", registry=registry)
         if settings.metrics:
-            environment["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-            multiprocess.MultiProcessCollector(totals, folder)  # type: ignore[no-untyped-call]
-            start_http_server(settings.metrics.port, settings.metrics.host, totals)
+            registry.register(Totals(self._samples))
+            start_http_server(settings.metrics.port, settings.metrics.host, registry)
 
-        sockets = [folder / f"worker{number}" for number in range(len(settings.devices))]
-        children: list[Child] = []
-        stack.callback(_stop, children)
-        children += (
-            Child(WORKER, settings, each, environment) for each in zip(settings.devices, sockets, strict=True)
-        )
-        children += (Child(FRONTEND, settings, [sockets], environment) for _ in range(settings.frontends))
-        announce(settings, _await_ready(children))
-        while True:
-            for child in _speaking(children):
-                if isinstance(news := child.listen(), Exception):
-                    log.error("replacing a process", extra={"child": child.process.pid, "error": str(news)})
-                    restarts.inc()
-                    child.end(0)
-                    time.sleep(max(0, child.started + RESTART_PAUSE_SECONDS - time.monotonic()))
-                    child.start(restarted=True)
-
-
-def _speaking(children: Sequence[Child]) -> list[Child]:
-    lines = wait([child.line for child in children])
-    return [child for child in children if child.line in lines]
-
-
-def _await_ready(children: Sequence[Child]) -> list[str]:
-    descriptions: dict[Child, str] = {}
-    while starting := [child for child in children if child not in descriptions]:
-        for child in _speaking(starting):
-            news = child.listen()
+    def start(self) -> list[str]:
+        """Wait until every child is ready, and return the devices' descriptions."""
+        devices = zip(self._settings.devices, self._doors, strict=True)
+        workers = [Role(WORKER, [inside.fileno()], [device]) for device, (inside, _) in devices]
+        frontend = Role(FRONTEND, [outside.fileno() for _, outside in self._doors])
+        for role in [*workers, *[frontend] * self._settings.frontends]:
+            self._children.append(Child(role, self._settings, self._news))
+        descriptions: dict[Child, str] = {}
+        while len(descriptions) < len(self._children):
+            child, news = self._next_news()
             if isinstance(news, Exception):
                 raise news
             descriptions[child] = news
-    return [descriptions[child] for child in children if child.role == WORKER]
+        return [descriptions[child] for child in self._with_role(WORKER)]
 
+    def run(self) -> None:
+        while True:
+            child, news = self._next_news()
+            if isinstance(news, Exception) and child in self._children:
+                log.error("replacing a process", extra={"child": child.process.pid, "error": str(news)})
+                self._replace(child)
 
-def _stop(children: Sequence[Child]) -> None:
-    """Front ends first, as they need the workers in order to drain. A second signal ends the wait."""
-    try:
-        for role, seconds in STOP_SECONDS.items():
-            group = [child for child in children if child.role == role]
-            for child in group:
-                child.line.close()
-            for child in group:
-                child.end(seconds)
-    finally:
+    def close(self) -> None:
+        """Front ends first, as they need the workers in order to drain. A second signal ends the wait."""
+        try:
+            for role, seconds in STOP_SECONDS.items():
+                give_up = time.monotonic() + seconds
+                for child in self._with_role(role):
+                    child.send(Stop())
+                for child in self._with_role(role):
+                    child.end(give_up - time.monotonic())
+        finally:
+            for child in self._children:
+                child.end()
+
+    def _with_role(self, main: str) -> list[Child]:
+        return [child for child in self._children if child.role.main == main]
+
+    def _next_news(self) -> tuple[Child, str | Exception]:
+        while True:
+            with suppress(Empty):
+                return self._news.get(timeout=max(0, self._next_check - time.monotonic()))
+            self._next_check = time.monotonic() + CHECK_SECONDS
+            for child in self._children:
+                if child.hangs():
+                    self._news.put((child, CnnregError("a server process hangs; see --hang-timeout")))
+
+    def _replace(self, child: Child) -> None:
+        self._restarts.inc()
+        child.process.kill()
+        place = self._children.index(child)
+        if child.role.main == WORKER:
+            for frontend in self._with_role(FRONTEND):
+                frontend.send(Unlink(place))
+        child.end()
+        time.sleep(max(0, child.started + RESTART_PAUSE_SECONDS - time.monotonic()))
+        with self._lock:
+            self._children[place] = Child(child.role, replace(self._settings, restarted=True), self._news)
+            self._retired = added([self._retired, child.samples])
+
+    def _samples(self) -> list[Samples]:
+        children, give_up = self._children.copy(), time.monotonic() + SCRAPE_SECONDS
         for child in children:
-            child.end(0)
+            child.ping()
+        for child in children:
+            child.await_pong(give_up - time.monotonic())
+        with self._lock:
+            return [self._retired, *(child.samples for child in self._children)]

@@ -53,6 +53,25 @@ def test_metadata_and_config(client):
     assert config.input[1].format == config_pb.ModelInput.FORMAT_NHWC
 
 
+@pytest.mark.parametrize(("name", "version"), [("tiny/pixels", "2"), ("tiny@next/pixels", "")])
+def test_the_steps_of_tritons_image_client(client, name, version):
+    metadata = client.get_model_metadata(name, version)
+    config = client.get_model_config(name, version).config
+    (takes,), (gives,), (layout,) = metadata.inputs, metadata.outputs, config.input
+    assert (takes.datatype, takes.shape, gives.datatype) == ("UINT8", [-1, 32, 32, 3], "FP32")
+    assert (layout.format, config.max_batch_size) == (config_pb.ModelInput.FORMAT_NHWC, 1024)
+    result = client.infer(name, [tensor(takes.name, CROPS[:1])], version, [output(gives.name, classes=1)])
+    assert probabilities(result)[0, 0].decode().split(":")[2] == LABELS[expected(FILES[:1], 1).argmax()]
+
+
+def test_ignoring_one_of_two_inputs_is_reported(client, triton_server):
+    result = client.infer("tiny", [images(FILES[1:2]), tensor("pixels", CROPS[:1])])
+    assert_allclose(probabilities(result), expected(FILES[:1]), atol=1e-5)
+    warning = result.get_response().parameters["warning"].string_param
+    assert "'image' was ignored" in warning
+    assert len(triton_server.events(warning)) == 1
+
+
 def test_repository(client):
     index = {(model.name, model.version, model.state) for model in client.get_model_repository_index().models}
     assert {("tiny", "1", "READY"), ("tiny", "2", "READY"), ("free", "1", "READY")} <= index

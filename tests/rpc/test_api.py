@@ -13,7 +13,7 @@ from torch.nn.functional import conv2d
 from torchvision.transforms.functional import to_tensor
 
 from cnnreg import AsyncClient, Classifier, Client
-from cnnreg.errors import NotFoundError, UnavailableError, UsageError
+from cnnreg.errors import InputError, NotFoundError, UnavailableError, UsageError
 from cnnreg.protos import classifier_pb2 as pb
 from tests.servers import free_ports
 from tests.support import LABELS, ROOT, cnnreg, encode, json_lines, picture, tiny_weights
@@ -212,3 +212,8 @@ def test_the_stubs_are_current(tmp_path):
     )
     generated = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
     assert generated == {path.name: path.read_text() for path in ROOT.glob("protos/*_pb2*.py")}
+
+
+def test_an_unusable_image_reaches_the_client_as_an_input_error(client):
+    with pytest.raises(InputError):
+        client.score_map("tiny", encode(picture())[:200])

@@ -1,11 +1,14 @@
 """A running server follows its registry."""
 
+import os
 import threading
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
+from sqlalchemy import text
 
 from cnnreg import Classifier, Client, Registry
 from cnnreg.errors import NotFoundError, UsageError
@@ -80,6 +83,48 @@ def test_a_canary_takes_its_share_and_sticks_to_images(registry, server, client)
     assert first == again[::-1]
     assert 8 <= first.count("tiny:2") <= 35
     assert server.metric("cnnreg_images_total", model="tiny:2") == 2 * first.count("tiny:2")
+
+
+def test_the_list_and_the_log_show_a_canary_as_one(registry, server, client):
+    assert answering(client) == "tiny:1"
+    aliases.move(registry, "tiny@prod", 2, share=10)
+    assert [each.aliases for each in client.models()] == [["prod"], ["prod (10% canary)"], []]
+    (line,) = eventually(lambda: server.events("swapped"))
+    assert line["model"] == "tiny:1, and tiny:2 for 10%"
+
+
+@pytest.mark.parametrize("trouble", ["damaged manifest", "slow download"])
+def test_one_references_trouble_holds_up_no_other(registry, server, client, trouble):
+    others = [f"tiny@{name}" for name in "abcdefg"]
+    for reference in others:
+        aliases.move(registry, reference, 1)
+    assert {answering(client, each) for each in ["tiny@prod", *others]} == {"tiny:1"}
+    with ExitStack() as stack:
+        if trouble == "slow download":
+            blob = registry.file(registry.resolve("tiny:3"), "classifier.onnx")
+            blob.unlink()
+            os.mkfifo(blob)
+            aliases.move(registry, "tiny@prod", 3)
+            stack.enter_context(blob.open("wb"))  # returns once the server reads, and sends it nothing
+        else:
+            with registry.database.writing() as connection:
+                connection.execute(text("UPDATE cnnreg_versions SET manifest = '{}' WHERE number = 3"))
+                connection.execute(text("UPDATE cnnreg_aliases SET stable = 3 WHERE alias = 'prod'"))
+            eventually(lambda: server.events("can't follow the registry; still serving"))
+        for reference in others:
+            aliases.move(registry, reference, 2)
+        eventually(lambda: {answering(client, each) for each in others} == {"tiny:2"})
+        assert answering(client) == "tiny:1"
+
+
+def test_a_named_model_is_never_unloaded(registry):
+    register_tiny(registry, "other", seed=5)
+    with Server(registry, "tiny@prod", "other") as server, Client(server.address) as client:
+        registry.file(registry.resolve("tiny:1"), "classifier.onnx").unlink()  # so that it can't load again
+        for scale in range(40, 110):
+            answering(client, "other", tta="dense", scales=[scale])
+        assert {line["reference"] for line in server.events("unloaded")} == {"other"}
+        assert answering(client) == "tiny:1"
 
 
 def test_a_version_that_fails_to_load_leaves_the_old_one_serving(registry, server, client):

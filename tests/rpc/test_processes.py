@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from PIL import Image
 
 from cnnreg import Client, Registry
+from cnnreg.addresses import Address
 from cnnreg.errors import OverloadedError
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
@@ -36,6 +38,11 @@ def begun(server, stub, request, **options):
 
 def health(channel):
     return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(Address.parse(server.address)) != 0
 
 
 @pytest.fixture
@@ -136,13 +143,17 @@ def test_health_is_off_while_there_is_no_worker(server, channel):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_turns_health_off_drains_and_leaves_nothing(server, channel, stub, stop):
     children, (worker,) = server.children(), server.children("worker")
-    call = begun(server, stub, slow(40))
-    worker.suspend()
-    server.process.send_signal(stop)
-    eventually(lambda: health(channel) == health_pb2.HealthCheckResponse.NOT_SERVING)
-    assert stub.Classify.future(QUICK).code() == grpc.StatusCode.UNAVAILABLE
+    states = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=120)
+    assert next(states).status == health_pb2.HealthCheckResponse.SERVING
+    worker.suspend()  # so that the call is still under way, however slow or quick the machine
+    call = stub.Classify.future(slow(2))
+    assert health(channel) == health_pb2.HealthCheckResponse.SERVING  # it follows the call on one connection
+    for process in (*children, server.process) if stop == signal.SIGTERM else [server.process]:
+        process.send_signal(stop)  # SIGTERM as systemd sends it
+    assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING
+    eventually(lambda: refuses_connections(server))
     worker.resume()
-    assert [result.views for result in call.result().results] == [4] * 40
+    assert [result.views for result in call.result().results] == [4] * 2
     assert server.process.wait(60) == 0
     assert not any(child.is_running() for child in children)
     assert not list(server.folder.glob("cnnreg-*"))

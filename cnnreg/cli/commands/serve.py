@@ -29,6 +29,9 @@ _COUNT = click.IntRange(min=1)
 @token_file_option
 @option("--insecure", is_flag=True, help="Allow other machines without TLS and credentials.")
 @option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here.  [default: off]")
+@option(
+    "--hang-timeout", type=_COUNT, default=20, metavar="SECONDS", help="Replace a process that hangs so long."
+)
 @option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def serve(
     references: tuple[str, ...],
@@ -45,6 +48,7 @@ def serve(
     token_file: Path | None,
     insecure: bool,
     metrics: str | None,
+    hang_timeout: int,
     log_level: str,
 ) -> None:
     """Serve the registry's models over gRPC.
@@ -73,6 +77,7 @@ def serve(
         security=security,
         metrics=Address.parse(metrics) if metrics else None,
         log_level=log_level,
+        hang_seconds=hang_timeout,
     )
 
     def announce(settings: Settings, devices: list[str]) -> None:

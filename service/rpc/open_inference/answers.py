@@ -46,7 +46,7 @@ async def load(gateway: Gateway, reference: str) -> None:
         await gateway.load(reference, RunTensor())
 
 
-async def describe(gateway: Gateway, reference: str) -> tuple[list[str], Signature]:
+async def describe(gateway: Gateway, reference: str, pixels_only: bool) -> tuple[list[str], Signature]:
     """The versions that a reference leads to, and the tensors to advertise.
 
     An imported model shows only its own, since its existing clients choose their tensors from the metadata.
@@ -54,7 +54,11 @@ async def describe(gateway: Gateway, reference: str) -> tuple[list[str], Signatu
     ensemble = await gateway.resolve(reference)
     first, *others = ensemble.routes
     canary = [str(first.canary.number)] if first.canary and not others else []
-    signature = _own_signature(ensemble) or common_signature(first.stable.manifest)
+    own = _own_signature(ensemble)
+    if own and (not pixels_only or own.inputs[0].name == PIXELS):
+        signature = own
+    else:
+        signature = common_signature(first.stable.manifest, pixels_only=pixels_only)
     return [_numbers(ensemble.versions), *canary], signature
 
 

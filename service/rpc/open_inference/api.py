@@ -1,8 +1,9 @@
 """The Open Inference service: its messages to questions, and answers back."""
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version as installed_version
 from typing import Any
 
@@ -13,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.protos import open_inference_pb2 as pb
 from cnnreg.registry.references import check_name
+from cnnreg.service.inference.signatures import Signature
 from cnnreg.service.requests import metrics
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.rpc.calls import Context, Reported, in_order
@@ -20,10 +22,15 @@ from cnnreg.service.rpc.open_inference import answers, signatures, tensors
 from cnnreg.service.rpc.open_inference.answers import Answer, Question
 from cnnreg.service.rpc.open_inference.signatures import IMAGE, PIXELS
 
+log = logging.getLogger(__name__)
+
 _PACKAGE = "inference"
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 NAME = f"{_PACKAGE}.{_SERVICE.name}"
 EXTENSIONS = ("classification", "model_configuration", "model_repository", "parameters")
+# After a model's name. image_client.py needs one listed input, and perf_analyzer can send only listed ones.
+_PIXELS_ONLY = f"/{PIXELS}"
+_BOTH_INPUTS = f"a request had both inputs, so {IMAGE!r} was ignored; send only one"
 
 
 def add_to(server: grpc.aio.Server, gateway: Gateway) -> None:
@@ -39,7 +46,7 @@ def add_to(server: grpc.aio.Server, gateway: Gateway) -> None:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(answer, *codecs)
         else:
             handlers[method.name] = grpc.unary_unary_rpc_method_handler(_reporting(answer), *codecs)
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(NAME, handlers)])
+    server.add_registered_method_handlers(NAME, handlers)
 
 
 def public_file() -> FileDescriptorProto:
@@ -82,14 +89,12 @@ class _Service:
         return pb.ModelReadyResponse(ready=True)
 
     async def ModelMetadata(self, request: pb.ModelRequest, _: Context) -> pb.ModelMetadataResponse:
-        versions, signature = await answers.describe(self._gateway, _reference(request.name, request.version))
+        versions, signature = await self._describe(request)
         # The name as it was given, alias and all: perf_analyzer sends its requests to this one.
         return signatures.metadata(request.name, versions, signature)
 
     async def ModelConfig(self, request: pb.ModelRequest, _: Context) -> pb.ModelConfigResponse:
-        _versions, signature = await answers.describe(
-            self._gateway, _reference(request.name, request.version)
-        )
+        _versions, signature = await self._describe(request)
         return pb.ModelConfigResponse(config=signatures.config(request.name, signature))
 
     async def RepositoryIndex(self, *_: object) -> pb.RepositoryIndexResponse:
@@ -104,11 +109,15 @@ class _Service:
     ) -> pb.RepositoryModelLoadResponse:
         if request.parameters:
             raise UsageError("a load takes no configuration or files; register a model with `cnnreg import`")
-        await answers.load(self._gateway, request.model_name)
+        await answers.load(self._gateway, _reference(request.model_name, ""))
         return pb.RepositoryModelLoadResponse()
 
     async def ModelInfer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        return _response(request.id, await answers.infer(self._gateway, _question(request, context)))
+        response = _response(request.id, await answers.infer(self._gateway, _question(request, context)))
+        if len(request.inputs) > 1:
+            response.parameters["warning"].string_param = _BOTH_INPUTS
+            _warn_once(_BOTH_INPUTS)
+        return response
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.ModelInferRequest], context: Context
@@ -118,6 +127,10 @@ class _Service:
             async for response in responses:
                 response.infer_response.parameters["triton_final_response"].bool_param = True
                 yield response
+
+    async def _describe(self, request: pb.ModelRequest) -> tuple[list[str], Signature]:
+        reference = _reference(request.name, request.version)
+        return await answers.describe(self._gateway, reference, request.name.endswith(_PIXELS_ONLY))
 
     async def _infer_on_stream(
         self, context: Context, request: pb.ModelInferRequest
@@ -131,7 +144,13 @@ class _Service:
             )
 
 
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
 def _reference(name: str, version: str) -> str:
+    name = name.removesuffix(_PIXELS_ONLY)
     if not version:
         return name
     if any(mark in name for mark in ":@+"):

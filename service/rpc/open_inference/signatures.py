@@ -10,11 +10,12 @@ PROBABILITIES, ERROR = "probabilities", "error"
 PLATFORM = "onnxruntime_onnx"
 
 
-def common_signature(manifest: Manifest) -> Signature:
+def common_signature(manifest: Manifest, *, pixels_only: bool = False) -> Signature:
     """What every version answers to. `error` goes unlisted: tools ask for all that is listed."""
     crop = manifest.preprocessing.crop
+    pixels = TensorSpec(PIXELS, "uint8", (FREE, crop, crop, 3))
     return Signature(
-        inputs=(TensorSpec(IMAGE, "object", (FREE, 1)), TensorSpec(PIXELS, "uint8", (FREE, crop, crop, 3))),
+        inputs=(pixels,) if pixels_only else (TensorSpec(IMAGE, "object", (FREE, 1)), pixels),
         outputs=(TensorSpec(PROBABILITIES, "float32", (FREE, len(manifest.labels))),),
         output=PROBABILITIES,
     )
