@@ -5,6 +5,8 @@ So this measures the process, and past the limit it refuses the requests that be
 """
 
 import asyncio
+import gc
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
@@ -20,7 +22,7 @@ from cnnreg.service.rpc.calls import Context, Reported
 from cnnreg.service.rpc.memory import private_bytes, trim_heap
 
 # Of 1 GiB. The rest is for what arrives between two measurements, and for the copies that parsing makes.
-MAX_BYTES = 640 * 2**20
+MAX_BYTES = 400 * 2**20
 MEASURE_SECONDS = 0.02
 _SMALL_BYTES = 2**18  # a request that isn't worth a measurement of its own
 _FULL = FULL.format("too many bytes are arriving")
@@ -34,6 +36,7 @@ class Receiver:
         self.closing = False  # streams then take no more requests
         self._server, self._gateway, self._baseline = server, gateway, private_bytes()
         self._arriving: dict[object, tuple[Context, str]] = {}  # oldest first
+        self._last_large = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
     def add_generic_rpc_handlers(self, _handlers: object) -> None:
@@ -82,7 +85,7 @@ class Receiver:
         except CnnregError:
             async with Reported(context, method):
                 raise
-        if request is None:  # it was cancelled or refused on its way, or never sent
+        if request is None:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
         return request
 
@@ -92,12 +95,15 @@ class Receiver:
         self._watcher = self._watcher or asyncio.create_task(self._watch())
         try:
             data = await context.read()
+        except grpc.aio.AbortError:
+            data = None
         finally:
             refused = self._arriving.pop(key, None) is None
-        if refused or not isinstance(data, bytes):
+        if refused:
+            raise asyncio.CancelledError  # the watcher has sent its status
+        if not isinstance(data, bytes):
             return None
-        # While little is queued, a request goes on whatever else takes memory, so some always do.
-        if len(data) > _SMALL_BYTES and self._gateway.bytes > MAX_REQUEST_BYTES // 2 and self._full():
+        if len(data) > _SMALL_BYTES and not self._takes_large_request():
             del data  # the traceback would keep it
             raise OverloadedError(_FULL)
         try:
@@ -105,12 +111,20 @@ class Receiver:
         except DecodeError as error:
             raise UsageError(f"the request is not a message of {method}") from error
 
+    def _takes_large_request(self) -> bool:
+        """With little queued, one goes on now and then whatever the memory, so none is refused for ever."""
+        due = self._gateway.bytes < MAX_REQUEST_BYTES // 2 and time.monotonic() > self._last_large + 1
+        if taken := due or not self._full():
+            self._last_large = time.monotonic()
+        return taken
+
     def _full(self) -> bool:
         def over() -> bool:  # queued images have a copy in shared memory too
             return private_bytes() - self._baseline + self._gateway.bytes > MAX_BYTES
 
         if not over():
             return False
+        gc.collect()  # a failed call's request is held in a cycle, by its traceback
         trim_heap()
         return over()
 

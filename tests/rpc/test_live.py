@@ -109,7 +109,7 @@ def test_one_references_trouble_holds_up_no_other(registry, server, client, trou
         else:
             with registry.database.writing() as connection:
                 connection.execute(text("UPDATE cnnreg_versions SET manifest = '{}' WHERE number = 3"))
-                connection.execute(text("UPDATE cnnreg_aliases SET stable = 3 WHERE alias = 'prod'"))
+                connection.execute(text("UPDATE cnnreg_aliases SET number = 3 WHERE alias = 'prod'"))
             eventually(lambda: server.events("can't follow the registry; still serving"))
         for reference in others:
             aliases.move(registry, reference, 2)

@@ -34,10 +34,11 @@ def test_many_large_requests_at_once_stay_within_the_memory_limit(models, method
         path = f"/cnnreg.v1.Classifier/{method}"
         calls = [channel.stream_unary(path).future(iter([request])) for channel in channels]
         frontend.resume()
+        t0 = time.monotonic()
         while not all(call.done() for call in calls):
             peak = max(peak, frontend.memory_info().rss)
             time.sleep(0.005)
-        print("PEAK", (peak - before) / 2**20, [c.code().name[0] for c in calls], server.log[-1500:])
+        print("PEAK", (peak - before) / 2**20, [c.code().name[0] for c in calls], server.log[-2500:], time.monotonic() - t0)
         assert peak - before < 2**30
         assert {call.code() for call in calls} - {grpc.StatusCode.RESOURCE_EXHAUSTED} == {grpc.StatusCode.OK}
         assert "traceback" not in server.log.lower()
