@@ -419,7 +419,9 @@ class ModelSummary(_message.Message):
     """The architecture, or "onnx" for an imported graph."""
     untrained: _builtins.bool
     @_builtins.property
-    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Such as "prod". On a canary, such as "prod (10% canary)"."""
+
     def __init__(
         self,
         *,

@@ -33,6 +33,9 @@ class ClassifierStub:
     INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
     RESOURCE_EXHAUSTED  the server is full; retry after a pause
     UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     def __init__(self, channel):
@@ -81,6 +84,9 @@ class ClassifierServicer:
     INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
     RESOURCE_EXHAUSTED  the server is full; retry after a pause
     UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     def Classify(self, request, context):
@@ -174,6 +180,9 @@ class Classifier:
     INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
     RESOURCE_EXHAUSTED  the server is full; retry after a pause
     UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     @staticmethod

@@ -34,6 +34,9 @@ class ClassifierStub:
       INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
       RESOURCE_EXHAUSTED  the server is full; retry after a pause
       UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     @_typing.overload
@@ -62,6 +65,9 @@ class ClassifierAsyncStub(ClassifierStub):
       INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
       RESOURCE_EXHAUSTED  the server is full; retry after a pause
       UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -86,6 +92,9 @@ class ClassifierServicer(metaclass=_abc_1.ABCMeta):
       INVALID_ARGUMENT    an unknown or unsuitable protocol, or a request past a limit
       RESOURCE_EXHAUSTED  the server is full; retry after a pause
       UNAVAILABLE         the server is restarting or stopping; retry
+
+    A failed call's trailer `x-cnnreg-error` names the kind of error, since two kinds may share a status:
+    with INVALID_ARGUMENT, "UsageError" is a wrong request and "InputError" an image that can't be used.
     """
 
     @_abc_1.abstractmethod

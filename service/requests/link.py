@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import pickle
 import socket
+import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -112,6 +113,7 @@ class AsyncLink(Link, asyncio.Protocol):
                 await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)  # noqa: B023
                 if isinstance(hello := await link.hello, Hello):
                     return link, hello
+            tempfile.tempdir = None  # the arena may need a temporary folder, and the last may have gone
             await asyncio.sleep(0.02)
 
     def abort(self) -> None:

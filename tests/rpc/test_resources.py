@@ -18,6 +18,7 @@ from tests.serving import Server
 from tests.support import encode, picture
 
 PHOTO = encode(picture())
+HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 
@@ -34,11 +35,9 @@ def test_many_large_requests_at_once_stay_within_the_memory_limit(models, method
         path = f"/cnnreg.v1.Classifier/{method}"
         calls = [channel.stream_unary(path).future(iter([request])) for channel in channels]
         frontend.resume()
-        t0 = time.monotonic()
         while not all(call.done() for call in calls):
             peak = max(peak, frontend.memory_info().rss)
             time.sleep(0.005)
-        print("PEAK", (peak - before) / 2**20, [c.code().name[0] for c in calls], server.log[-2500:], time.monotonic() - t0)
         assert peak - before < 2**30
         assert {call.code() for call in calls} - {grpc.StatusCode.RESOURCE_EXHAUSTED} == {grpc.StatusCode.OK}
         assert "traceback" not in server.log.lower()
@@ -57,15 +56,18 @@ def test_a_long_temporary_folder_that_a_cleaner_removes_does_no_harm(models, tmp
         assert server.metric("cnnreg_images_total") == 3
 
 
+@pytest.mark.xfail(not hasattr(os, "memfd_create"), reason="the arena is then a temporary file")
 def test_a_full_temporary_folder_cannot_matter_as_nothing_is_kept_there(models, tmp_path):
     options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
     with Server(models, "--metrics", "127.0.0.1:0", **options) as server, Client(server.address) as client:
         client.classify("tiny", PHOTO)
         assert server.metric("cnnreg_call_seconds_bucket", le="+Inf") == 1
         assert not list(tmp_path.iterdir())
+        mapped = [each.path for child in server.children() for each in child.memory_maps()]
+        assert not [path for path in mapped if path.startswith(str(tmp_path))]
 
 
-@pytest.mark.parametrize("greeting", [b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"])
+@pytest.mark.parametrize("greeting", [b"", HTTP2_PREFACE], ids=["silent", "http2"])
 def test_idle_connections_make_way_for_a_health_check(models, greeting):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
@@ -74,6 +76,4 @@ def test_idle_connections_make_way_for_a_health_check(models, greeting):
         for _ in range(150):
             stack.enter_context(socket.create_connection(Address.parse(server.address))).sendall(greeting)
         health = health_pb2_grpc.HealthStub(stack.enter_context(grpc.insecure_channel(server.address)))
-        start = time.monotonic()
         assert health.Check(health_pb2.HealthCheckRequest(), timeout=30).status
-        print("TOOK", time.monotonic() - start)
