@@ -41,7 +41,7 @@ def main(registry, images, only, seconds):
         if only in (None, "score"):
             scoring.on_a_gpu(registry, folder(), baseline)
         if only in (None, "serve"):
-            serving.on_a_gpu(registry, folder(), baseline)
+            serving.on_a_gpu(registry, baseline)
         if only in (None, "client"):
             serving.client(baseline)
         if only in (None, "cpu"):  # with a model that costs next to nothing

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import time
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -20,14 +19,13 @@ from benchmarks.host.measuring import (
     cpu_seconds,
 )
 from benchmarks.load import grpc_caller
-from cnnreg import Client
+from cnnreg import Client, Registry
 from cnnreg.addresses import Address
 from cnnreg.service.inference.devices import usable_cores
 from cnnreg.service.requests.access import Security
 from cnnreg.service.requests.gateway import Gateway
-from cnnreg.service.requests.link import open_door
 from cnnreg.service.requests.operations import Classify
-from cnnreg.service.rpc.process import WORKER, Child, Role
+from cnnreg.service.rpc.process import WORKER, Child, Role, open_door
 from cnnreg.service.rpc.settings import Settings
 from tests.serving import Server
 
@@ -37,7 +35,7 @@ def lone_worker(registry, model, device):
     """A worker's door and its process. Only a server's own front ends can reach that server's."""
     (inside, outside), news = open_door(), SimpleQueue()
     unused = Address.parse("127.0.0.1:0")
-    settings = Settings(registry, (model,), unused, (device,), usable_cores(), 1, 2**32, Security())
+    settings = Settings(Registry(registry), (model,), unused, (device,), usable_cores(), 1, None, Security())
     with inside, outside:
         child = Child(Role(WORKER, [inside.fileno()], [device]), settings, news)
         try:
@@ -48,9 +46,9 @@ def lone_worker(registry, model, device):
             child.end()
 
 
-def on_a_gpu(registry, folder, baseline):
+def on_a_gpu(registry, baseline):
     with (
-        Server(registry, MODEL, device=GPU, env=os.environ | {"TMPDIR": str(folder)}) as server,
+        Server(registry, MODEL, device=GPU) as server,
         lone_worker(registry, MODEL, GPU) as lone,
     ):
         processes = [*server.children("worker"), *server.children("frontend")]

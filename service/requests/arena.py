@@ -1,5 +1,6 @@
 """Shared memory through which images reach a device's process, which then never copies them."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -20,6 +21,7 @@ from cnnreg.service.inference.views import Ints
 SMALLEST, LARGEST = 3 * MAX_REQUEST_BYTES, 2**31
 _KEPT = 2**27  # pages past this are given back after use
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
 
 
 class PackedImages(NamedTuple):
@@ -45,8 +47,10 @@ class Arena:
 
     def __init__(self) -> None:
         # Not /dev/shm, which has 64 MB in a container.
-        linux = hasattr(os, "memfd_create")
-        self.file = os.fdopen(os.memfd_create("cnnreg"), "r+b") if linux else tempfile.TemporaryFile()  # noqa: SIM115
+        create = getattr(ctypes.CDLL(None), "memfd_create", None)  # some builds of Python lack `os`'s
+        self.file = (
+            os.fdopen(create(b"cnnreg", _CLOSE_ON_EXEC), "r+b") if create else tempfile.TemporaryFile()
+        )  # noqa: SIM115
         size = min(LARGEST, max(SMALLEST, int(usable_memory()) // 4))
         self.file.truncate(size)
         self._memory = mmap.mmap(self.file.fileno(), 0)

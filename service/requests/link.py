@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import pickle
 import socket
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,14 +19,6 @@ WORKER_GONE = "the worker stopped; try again"
 _LENGTH_BYTES = 4  # before each message, as a `Connection` frames them
 
 OnReply = Callable[[Any], None]
-
-
-def open_door() -> tuple[socket.socket, socket.socket]:
-    """A worker's end and its front ends'. A front end links up by sending a socket through.
-
-    It is like a listening socket, but needs no name in a folder, and only processes that inherit it get in.
-    """
-    return socket.socketpair(type=socket.SOCK_DGRAM)
 
 
 class Link:
@@ -105,7 +96,7 @@ class AsyncLink(Link, asyncio.Protocol):
     async def connect(cls, door: socket.socket) -> tuple[AsyncLink, Hello]:
         """Wait until a worker answers the door, which it does once it is warm."""
         while True:
-            with suppress(OSError):
+            with suppress(ConnectionError):
                 ours, theirs = socket.socketpair()
                 with theirs:
                     link = cls(ours)
@@ -113,7 +104,6 @@ class AsyncLink(Link, asyncio.Protocol):
                 await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)  # noqa: B023
                 if isinstance(hello := await link.hello, Hello):
                     return link, hello
-            tempfile.tempdir = None  # the arena may need a temporary folder, and the last may have gone
             await asyncio.sleep(0.02)
 
     def abort(self) -> None:

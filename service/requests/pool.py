@@ -4,8 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
@@ -40,12 +40,18 @@ class ModelPool:
     """Loads on demand, swaps when a reference moves, and unloads the least recently used.
 
     With `exposed` references, it serves only those: every version of a bare name, else just what is named.
+    Each version loads inside a `loading` context.
     """
 
     def __init__(
-        self, registry: Registry, engine: Engine, budget: int | None, exposed: Sequence[str] = ()
+        self,
+        registry: Registry,
+        engine: Engine,
+        budget: int | None,
+        exposed: Sequence[str] = (),
+        loading: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._registry, self._engine = registry, engine
+        self._registry, self._engine, self._loading = registry, engine, loading
         self._budget = engine.backend.limit_memory(
             budget, lambda: self._unload_one(time.monotonic() - IDLE_SECONDS)
         )
@@ -136,17 +142,17 @@ class ModelPool:
     def _load(self, route: Route, operation: AnyOperation) -> Served:
         models = {route.stable.number: self._load_version(route.stable, operation)}
         if route.canary:
-            with suppress(
-                UsageError
-            ):  # an operation that doesn't suit the canary stays with the stable version
+            # An operation that doesn't suit the canary stays with the stable version.
+            with suppress(UsageError):
                 models[route.canary.number] = self._load_version(route.canary, operation)
         return Served(route, models)
 
     def _load_version(self, version: Version, operation: AnyOperation) -> Model:
         while True:
             try:
-                model: Model = operation.load(self._engine, version, self._registry.file)
-                operation.warm_up(self._engine, model)
+                with self._loading():
+                    model: Model = operation.load(self._engine, version, self._registry.file)
+                    operation.warm_up(self._engine, model)
                 return model
             except UsageError:
                 raise

@@ -50,7 +50,9 @@ async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: i
     links = [asyncio.create_task(gateway.keep_linked(door, update_health)) for door in doors]
     stopping = asyncio.create_task(line.stop.wait())
     # Callers that come early wait in the port's backlog, rather than being refused.
-    await asyncio.wait([asyncio.create_task(linked.wait()), stopping], return_when=asyncio.FIRST_COMPLETED)
+    events = [asyncio.create_task(linked.wait()), stopping, *links]
+    for event in (await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED))[0]:
+        event.result()  # a link ends only by an error
     await server.start()
     line.send(Started(""))
     await stopping

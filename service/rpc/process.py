@@ -1,6 +1,7 @@
 """The supervisor's handle on one child process."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -24,9 +25,17 @@ _MAX_UNANSWERED = 16  # pings; so that they never fill the line to a child that 
 _KILL_SECONDS = 1.0
 
 
+def open_door() -> tuple[socket.socket, socket.socket]:
+    """A worker's end and its front ends'. A front end links up by sending a socket through.
+
+    It is like a listening socket, but needs no name in a folder, and only processes that inherit it get in.
+    """
+    return socket.socketpair(type=socket.SOCK_DGRAM)
+
+
 class Role(NamedTuple):
     main: str
-    doors: Sequence[int]  # descriptors that it inherits; see `link.open_door`
+    doors: Sequence[int]  # descriptors that it inherits; see `open_door`
     arguments: Sequence[object] = ()
 
 

@@ -1,6 +1,10 @@
 """How a server is set up."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from platformdirs import user_cache_path
 
 from cnnreg.addresses import Address
 from cnnreg.registry import Registry
@@ -23,4 +27,8 @@ class Settings:
     metrics: Address | None = None
     log_level: str = "info"
     hang_seconds: float = 20.0
+    # Which images have killed a worker. It is not in TMPDIR, where a cleaner may come.
+    crash_folder: Path = field(
+        default_factory=lambda: user_cache_path("cnnreg") / "crashes" / uuid.uuid4().hex
+    )
     restarted: bool = False  # whether this process replaces one that died

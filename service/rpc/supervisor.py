@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -15,10 +16,9 @@ from prometheus_client import CollectorRegistry, Counter, start_http_server
 
 from cnnreg.addresses import Address
 from cnnreg.errors import CnnregError, UnavailableError
-from cnnreg.service.requests.link import open_door
 from cnnreg.service.rpc.connections import raise_file_limit
 from cnnreg.service.rpc.control import Stop, Unlink
-from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role
+from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_door
 from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
 from cnnreg.service.rpc.totals import Samples, Totals, added
 
@@ -110,6 +110,7 @@ class Supervisor:
         finally:
             for child in self._children:
                 child.end()
+            shutil.rmtree(self._settings.crash_folder, ignore_errors=True)
 
     def _with_role(self, main: str) -> list[Child]:
         return [child for child in self._children if child.role.main == main]

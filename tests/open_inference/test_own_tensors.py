@@ -135,6 +135,12 @@ def test_scores_that_are_not_finite_are_an_error_unless_the_input_is_wild(client
     assert np.isnan(client.infer("dividing", [tensor("data", values)]).as_numpy("fc")[1]).all()
 
 
+def test_each_row_of_a_tensor_counts_as_an_image(client, triton_server):
+    before = triton_server.metric("cnnreg_images_total")
+    client.infer("dividing", [tensor("data", noise(5, 3, 8, 8))])
+    assert triton_server.metric("cnnreg_images_total") - before == 5
+
+
 def test_a_canary_without_these_tensors_leaves_them_to_the_stable_version(client, triton_registry):
     aliases.move(triton_registry, "mixing@prod", 1)
     register_tiny(triton_registry, "mixing", labels=OWN_LABELS)

@@ -2,15 +2,12 @@
 
 import os
 
-import pytest
-
 from cnnreg import Client
 from tests.images.hazards import CRASHING_PATH, killer
 from tests.serving import Server
 from tests.support import encode, picture
 
 
-@pytest.mark.xfail(strict=True, reason="run_worker must enter recording_crashes(path.parent / 'crashes')")
 def test_retries_stop_killing_the_worker_and_the_image_gets_its_own_error(models):
     environment, photos = os.environ | {"PYTHONPATH": CRASHING_PATH}, [encode(picture()), killer()]
     with (

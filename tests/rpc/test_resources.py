@@ -56,7 +56,6 @@ def test_a_long_temporary_folder_that_a_cleaner_removes_does_no_harm(models, tmp
         assert server.metric("cnnreg_images_total") == 3
 
 
-@pytest.mark.xfail(not hasattr(os, "memfd_create"), reason="the arena is then a temporary file")
 def test_a_full_temporary_folder_cannot_matter_as_nothing_is_kept_there(models, tmp_path):
     options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
     with Server(models, "--metrics", "127.0.0.1:0", **options) as server, Client(server.address) as client:
