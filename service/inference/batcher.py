@@ -10,7 +10,7 @@ from typing import Protocol
 from cnnreg.errors import ConflictError
 
 CLOSED = "the engine is closed; read its answers before leaving the `with` block"
-_LARGE_SHARE = 64  # the least, in a batch that has room for it
+_LARGE_SHARE = 128  # the least, in a batch of half as many or more
 
 
 class BatchTarget(Protocol):
@@ -158,7 +158,7 @@ class Batcher[WorkT: Work]:
     def _fill(self, queue: _Queue[WorkT], size: int) -> dict[WorkT, slice]:
         """Take items in turn, but a share at a time: each piece of a batch costs as much as many items."""
         heap, batch, blocked = queue.heap, dict[WorkT, slice](), []
-        share = max(size // len(heap), _LARGE_SHARE * (size >= _LARGE_SHARE))
+        share = max(size // len(heap), min(size, _LARGE_SHARE) * (size >= _LARGE_SHARE // 2))
         while heap and size:
             finish, arrival, work = entry = heapq.heappop(heap)
             left = work.count - work.taken

@@ -140,6 +140,9 @@ class Voting:
 
 def _add_rows(sums: Floats, images: Ints, values: Floats, weight: float) -> None:
     """Add weighted rows, in the order of their images. NumPy's `add.at` would take ten times as long."""
+    values *= weight
     longest = int(np.bincount(images).max())
     for first in range(longest):  # rows that far apart are of different images
-        sums[images[first::longest]] += weight * values[first::longest]
+        rows = images[first::longest]
+        in_one_run = rows[-1] - rows[0] == len(rows) - 1  # then they are added in place
+        sums[slice(rows[0], rows[-1] + 1) if in_one_run else rows] += values[first::longest]

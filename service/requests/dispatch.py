@@ -26,7 +26,7 @@ from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operatio
 # The worker pays for each batch, not for each image. So calls of one image gather while more keep coming.
 MAX_BATCH = 64
 PAUSE_SECONDS = 0.002  # without a call, which ends a batch
-MAX_HOLD_SECONDS = 0.016
+HOLD_SECONDS = 0.016  # at most, or a quarter of the wait that lies ahead anyway
 BUSY_CALLS = 16  # with this many under way, the device has work, and a call loses nothing by waiting
 _KNOWN_REQUESTS = 256
 
@@ -72,7 +72,8 @@ class _Target:
         if (slow and self._running < BUSY_CALLS) or len(self._held) >= self._expected:
             self._release()
         elif not self._timer:
-            self._wait(0, time.monotonic() + MAX_HOLD_SECONDS)
+            queued = self._running * self.info.views * self._admission.pace  # seconds of work ahead of it
+            self._wait(0, time.monotonic() + max(HOLD_SECONDS, queued / 4))
 
     def send(self, entries: list[_Entry], *, apart: bool = False) -> None:
         """With `apart`, each image is another call's."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import threading
 import time
@@ -25,6 +26,13 @@ log = logging.getLogger(__name__)
 _FAULT_GRACE_SECONDS = 0.2
 
 
+def _wake_without_preempting() -> None:
+    """So a thread that has a message to pass doesn't break into the network on a busy core."""
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 async def run_worker(settings: Settings, line: SupervisorLine, device: str, door: int) -> None:
     loop, give_up = asyncio.get_running_loop(), float("inf")
 
@@ -39,6 +47,8 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
         await until_stuck(settings.hang_seconds, lambda target: device == "cpu" or target in by_pillow)
         line.send(CnnregError(f"a batch on {device} is stuck"))
 
+    if device == "cpu":
+        _wake_without_preempting()
     cores = max(1, settings.cores // len(settings.devices))
     engine = Engine(open_backend(device, cores, on_fallback=DECODER_FALLBACKS.inc), EngineMetrics())
     pool = ModelPool(settings.registry, engine, settings.memory_budget, settings.references, line.loading)
