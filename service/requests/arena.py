@@ -50,7 +50,7 @@ class Arena:
         create = getattr(ctypes.CDLL(None), "memfd_create", None)  # some builds of Python lack `os`'s
         self.file = (
             os.fdopen(create(b"cnnreg", _CLOSE_ON_EXEC), "r+b") if create else tempfile.TemporaryFile()
-        )  # noqa: SIM115
+        )
         size = min(LARGEST, max(SMALLEST, int(usable_memory()) // 4))
         self.file.truncate(size)
         self._memory = mmap.mmap(self.file.fileno(), 0)

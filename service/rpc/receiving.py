@@ -92,7 +92,8 @@ class Receiver:
     async def _read(self, context: Context, method: str, parse: Any) -> Any:
         """The next request, or None after the last."""
         self._arriving[key := object()] = context, method
-        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        if len(self._arriving) > 1 and not self._watcher:
+            self._watcher = asyncio.create_task(self._watch())
         try:
             data = await context.read()
         except grpc.aio.AbortError:
