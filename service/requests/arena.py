@@ -7,7 +7,7 @@ import tempfile
 import threading
 from bisect import bisect_left, insort
 from itertools import accumulate
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -46,11 +46,7 @@ class Arena:
     """The writer's side. A batch takes the lowest gap that fits, so steady traffic reuses the same pages."""
 
     def __init__(self) -> None:
-        # Not /dev/shm, which has 64 MB in a container.
-        create = getattr(ctypes.CDLL(None), "memfd_create", None)  # some builds of Python lack `os`'s
-        self.file = (
-            os.fdopen(create(b"cnnreg", _CLOSE_ON_EXEC), "r+b") if create else tempfile.TemporaryFile()
-        )
+        self.file = _nameless_file()
         size = min(LARGEST, max(SMALLEST, int(usable_memory()) // 4))
         self.file.truncate(size)
         self._memory = mmap.mmap(self.file.fileno(), 0)
@@ -85,6 +81,13 @@ class Arena:
                     return free
                 free = end
         raise OverloadedError("the server is full (too many bytes are queued); try again shortly")
+
+
+def _nameless_file() -> BinaryIO:
+    """In memory where the system allows, but not in /dev/shm, which has 64 MB in a container."""
+    if create := getattr(ctypes.CDLL(None), "memfd_create", None):  # some builds of Python lack `os`'s
+        return os.fdopen(create(b"cnnreg", _CLOSE_ON_EXEC), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def attach(descriptor: int) -> Pixels:
