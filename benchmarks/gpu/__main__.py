@@ -87,7 +87,7 @@ def measure(registry, images, device, untrained, seconds, clients):
     print(
         f"\nOne caller: p50 {median:.1f} ms, p99 {tail:.1f} ms: {common.verdict(median <= 4 and tail <= 8)}"
     )
-    print(f"Ready in {ready:.0f} s: {common.verdict(ready <= 30)}")
+    print(f"Ready in {ready:.0f} s: {common.verdict(ready <= 10)}")
 
 
 if __name__ == "__main__":
