@@ -7,10 +7,14 @@ import subprocess
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import grpc
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from cnnreg.protos import classifier_pb2_grpc
 from tests.support import CNNREG
 
 
@@ -64,6 +68,19 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
+
+
+@contextmanager
+def serving(servicer, threads):
+    """A test's own servicer on a loopback port, which becomes its `address`."""
+    server = grpc.server(ThreadPoolExecutor(threads))
+    classifier_pb2_grpc.add_ClassifierServicer_to_server(servicer, server)
+    servicer.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        yield servicer
+    finally:
+        server.stop(None).wait()
 
 
 def eventually(condition, seconds=120):

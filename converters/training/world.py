@@ -10,7 +10,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from cnnreg.errors import UnavailableError, UsageError
+from cnnreg.errors import UnavailableError, UsageError, first_line
 from cnnreg.service.inference.devices import choose_devices
 
 # The processes first meet after reading every image, which one machine may finish long before another.
@@ -79,6 +79,6 @@ def _choose(device: str, processes: int) -> torch.device:
     try:  # torch also counts GPUs whose driver or architecture is too old for it
         torch.ones(1, device=f"cuda:{index}").item()
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UnavailableError(f"torch can't use cuda:{index} ({cause}); try --device cpu") from None
     return torch.device("cuda", index)

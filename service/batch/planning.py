@@ -15,6 +15,7 @@ from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.sources import as_text
 from cnnreg.service.inference import protocols
 from cnnreg.service.requests.ensemble import Ensemble
+from cnnreg.service.requests.operations import Classify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +99,8 @@ def _with_flags(job: Job, request: Request) -> Job:
 
 def _settings(request: Request, versions: Sequence[Version]) -> Settings:
     manifests = [version.manifest for version in versions]
-    wants_vectors = request.probabilities or request.features
-    tta = request.tta or protocols.default_name(manifests, all_probabilities=wants_vectors)
+    operation = Classify(request.tta, probabilities=request.probabilities, features=request.features)
+    tta = operation.protocol_name(versions)
     for manifest in manifests:
         protocols.choose(tta, manifest, request.scales)
     return Settings(

@@ -96,7 +96,7 @@ def _describe(image: Input) -> tuple[Any, tuple[int, ...], bytes | None]:
     if isinstance(image, Header):
         plain = image.plain_jpeg and len(image.profile or b"") <= _LARGEST_USUAL_PROFILE
         kind = FILE if not plain else GREY_JPEG if image.grey else JPEG
-        header = (image.height, image.width, image.decoding_bytes(1) // PIXEL_BYTES, image.orientation, kind)
+        header = (image.height, image.width, decoded_pixels(image), image.orientation, kind)
         return image.data, header, image.profile if plain else None
     if isinstance(image, Tensor):
         pixels = max(1, image.values.size // 3)

@@ -16,6 +16,7 @@ from cnnreg.images.memory import usable_memory
 from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.service.inference.batches import KIND, PIXELS, ImageBatch, Pixels
 from cnnreg.service.inference.views import Ints
+from cnnreg.service.requests.admission import FULL
 
 # Only the pages that have been written take memory, but all count against a limit on address space.
 SMALLEST, LARGEST = 3 * MAX_REQUEST_BYTES, 2**31
@@ -80,7 +81,7 @@ class Arena:
                     insort(self._used, (free, free + size))
                     return free
                 free = end
-        raise OverloadedError("the server is full (too many bytes are queued); try again shortly")
+        raise OverloadedError(FULL.format("too many bytes are queued"))
 
 
 def _nameless_file() -> BinaryIO:

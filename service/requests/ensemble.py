@@ -1,6 +1,6 @@
 """What a reference means: one model, or several whose answers are averaged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -42,8 +42,7 @@ class Ensemble:
 
     @cached_property
     def key(self) -> str:
-        """Equal for ensembles that route every image alike."""
-        return "+".join(map(describe, self.routes))
+        return routing_key(self.routes)
 
     @cached_property
     def has_canary(self) -> bool:
@@ -61,6 +60,11 @@ def one_model(reference: str, action: str) -> str:
     if others:
         raise UsageError(f"an ensemble can't {action}; name one model")
     return first
+
+
+def routing_key(routes: Iterable[Route]) -> str:
+    """Equal for ensembles that route every image alike."""
+    return "+".join(map(describe, routes))
 
 
 def describe(route: Route) -> str:

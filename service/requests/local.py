@@ -193,4 +193,4 @@ class _Pending[Tag]:
         span, (rows,) = range(start, self.given), self._answered[start : self.given].nonzero()
         columns = {name: column[start + rows] for name, column in self._columns.items()}
         errors = {place - start: error for place, error in self._errors.items() if place in span}
-        return span, Results(rows, columns, errors, last=self.given == count)
+        return span, Results(rows, columns, errors)

@@ -9,7 +9,7 @@ from functools import partial
 from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.requests.ensemble import Ensemble, describe, member_references
+from cnnreg.service.requests.ensemble import Ensemble, member_references, routing_key
 from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve, Run, StaleError
 from cnnreg.service.requests.operations import AnyOperation, ModelInfo
 from cnnreg.service.requests.pool import ModelPool, Served
@@ -77,7 +77,7 @@ class Worker:
         if isinstance(request, Load):
             infos = [{at: ModelInfo.of(model) for at, model in each.models.items()} for each in served]
             responder.reply(number, Ready(Ensemble(tuple(each.route for each in served)), infos))
-        elif "+".join(describe(each.route) for each in served) != request.ensemble:
+        elif routing_key(each.route for each in served) != request.ensemble:
             raise StaleError
         else:
             models = [each.models[at] for each, at in zip(served, request.numbers, strict=True)]

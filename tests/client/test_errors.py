@@ -1,7 +1,6 @@
 """Which error the clients raise for a failed call, against a server that fails as it is told to."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -10,6 +9,7 @@ from cnnreg import AsyncClient, Client
 from cnnreg.converters.runtime import GraphError
 from cnnreg.errors import CnnregError, InputError, NotFoundError, UsageError
 from cnnreg.protos import classifier_pb2_grpc
+from tests.serving import serving
 
 
 class Failing(classifier_pb2_grpc.ClassifierServicer):
@@ -23,12 +23,8 @@ class Failing(classifier_pb2_grpc.ClassifierServicer):
 
 @pytest.fixture
 def failing():
-    failing, server = Failing(), grpc.server(ThreadPoolExecutor(1))
-    classifier_pb2_grpc.add_ClassifierServicer_to_server(failing, server)
-    failing.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield failing
-    server.stop(None).wait()
+    with serving(Failing(), threads=1) as failing:
+        yield failing
 
 
 def blocking(address):

@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -13,6 +12,7 @@ from cnnreg.client import requests
 from cnnreg.errors import NotFoundError, OverloadedError
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos import classifier_pb2_grpc
+from tests.serving import serving
 
 
 class Echo(classifier_pb2_grpc.ClassifierServicer):
@@ -30,12 +30,8 @@ class Echo(classifier_pb2_grpc.ClassifierServicer):
 
 @pytest.fixture
 def echo():
-    echo, server = Echo(), grpc.server(ThreadPoolExecutor(4))
-    classifier_pb2_grpc.add_ClassifierServicer_to_server(echo, server)
-    echo.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield echo
-    server.stop(None).wait()
+    with serving(Echo(), threads=4) as echo:
+        yield echo
 
 
 def blocking(address, images, heard, **options):
