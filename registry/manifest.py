@@ -4,14 +4,15 @@ Every graph takes `pixels` (uint8 RGB, NHWC, any batch size) and normalises them
 
 | File                 | Input size    | float32 outputs                                              |
 |----------------------|---------------|--------------------------------------------------------------|
-| `classifier.onnx`    | crop × crop   | `logits` [N, classes], `features` [N, F]                     |
+| `classifier.onnx`    | `crop_size`   | `logits` [N, classes], `features` [N, F]                     |
 | `convolutional.onnx` | any, to scale | `score_map` [N, classes, y, x] of logits, its spatial mean   |
 |                      |               | `logits`, `features` [N, F], and after average pooling       |
 |                      |               | the unpooled `class_maps` [N, classes, y, x]                 |
 | `offset.onnx`        | any, to scale | `score_map` at the finer stride of OverFeat's offset pooling |
 | `boxes.onnx`         | any, to scale | `objects` and `extents` [N, …, y, x] of a box regressor      |
 
-Only `classifier.onnx` and its `logits` are always there.
+Only `classifier.onnx` and its `logits` are always there. A graph may also give `unfamiliarity` [N, 1],
+which is above 1 for an image unlike those that the version was trained on.
 """
 
 from typing import Any, Literal
@@ -30,14 +31,57 @@ MODEL_FILES = (CLASSIFIER, CONVOLUTIONAL, OFFSET, BOXES, ORIGINAL, WEIGHTS)
 MANIFEST_FILE = "manifest.json"  # only in a pulled folder
 
 
-class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
-    """Resize the short side to `resize` (bilinear, antialiased), then cut squares of `crop`."""
+Fit = Literal["crop", "squash", "pad"]
+Interpolation = Literal["bilinear", "bicubic"]
+Rounding = Literal["down", "nearest"]  # a half goes to the even neighbour, as in Python's `round`
+Colours = Literal["srgb", "stored"]
+Activation = Literal["softmax", "sigmoid"]
+
+
+# Defaults are left out of the JSON, so that the fingerprints made from it outlast new fields.
+class Preprocessing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Fit the image to `resize_size`, with an antialiased filter, then cut out `crop_size`.
+
+    | `fit`  | The image is resized                                                                    |
+    |--------|-----------------------------------------------------------------------------------------|
+    | crop   | in proportion, to cover `resize_size`: for a square, the short side becomes `resize`    |
+    | squash | to exactly `resize_size`                                                                |
+    | pad    | in proportion, to lie within `resize_size`; what it leaves of a crop is `fill`          |
+    """
 
     resize: int
     crop: int
     # What the graphs do to pixels scaled to [0, 1]; one value each for a grey network.
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # Only for sizes that aren't square; `resize` and `crop` are then their heights.
+    resize_width: int | None = None
+    crop_width: int | None = None
+    fit: Fit = "crop"
+    fill: tuple[int, int, int] = (0, 0, 0)  # RGB levels
+    interpolation: Interpolation = "bilinear"
+    # Of the side that follows in proportion. torchvision and Transformers round down; timm, when it pads or
+    # the size isn't square, to the nearest.
+    size_rounding: Rounding = "down"
+    # Of the centre crop's corner. torchvision and timm round to the nearest, Transformers down.
+    offset_rounding: Rounding = "nearest"
+    # "stored" is Pillow's `open(...).convert("RGB")`: no colour profile, no transparency, no reduced decode.
+    colours: Colours = "srgb"
+
+    @property
+    def resize_size(self) -> tuple[int, int]:
+        """Height and width."""
+        return self.resize, self.resize_width or self.resize
+
+    @property
+    def crop_size(self) -> tuple[int, int]:
+        """Height and width of the classifier's input."""
+        return self.crop, self.crop_width or self.crop
+
+    @property
+    def by_short_side(self) -> bool:
+        """Whether it cuts squares from an image scaled by its short side, as whole-image graphs assume."""
+        return self.fit == "crop" and (self.resize_size[1], self.crop_size[1]) == (self.resize, self.crop)
 
 
 class Grid(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +113,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     preprocessing: Preprocessing
     labels: tuple[str, ...]
     synsets: tuple[str, ...] = ()  # WordNet ids, one per label, where the classes are ImageNet's
+    activation: Activation = "softmax"  # from logits to scores; sigmoids are independent of each other
     default_protocol: str = "center"
     scales: tuple[int, ...] = ()  # the short sides that `multi-scale` uses unless told
     score_grid: Grid | None = None  # of the convolutional graph's `score_map`
