@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cnnreg.datasets.idx import IMAGES_FILE, read_idx
@@ -26,15 +26,19 @@ _LAYOUTS = "give a folder of class folders, a CSV of file and class, or a folder
 Parts = dict[str, list[Sample]]
 
 
-def open_dataset(path: Path) -> Dataset:
+def open_dataset(
+    path: Path, remark: Callable[[str], None] = lambda _: None, *, for_evaluation: bool = False
+) -> Dataset:
     """List labelled images, in a fixed order. No image file is opened."""
     parts = _read(path)
     if not any(parts.values()):
         raise InputError(f"{path} holds no labelled images; {_LAYOUTS}")
-    return Dataset(**{"train": [], **parts})
+    no_class = [sample for samples in parts.values() for sample in samples if sample.label == "_none"]
+    parts = {part: [each for each in samples if each.label != "_none"] for part, samples in parts.items()}
+    return Dataset(**{"train": [], **parts}, no_class=no_class)
 
 
-def open_images(path: Path) -> list[Sample]:
+def open_images(path: Path, remark: Callable[[str], None] = lambda _: None) -> list[Sample]:
     """For work that needs no classes: a data set's training images, or all the images under a folder."""
     if not path.is_dir() or _labels_file(path) or _idx_files(path) or _part_entries(path):
         dataset = open_dataset(path)

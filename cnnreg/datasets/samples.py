@@ -41,6 +41,7 @@ class Dataset:
     train: list[Sample]
     val: list[Sample] = field(default_factory=list)
     test: list[Sample] = field(default_factory=list)
+    no_class: list[Sample] = field(default_factory=list)  # images that show none of the classes
 
     @property
     def for_evaluation(self) -> list[Sample]:
