@@ -7,14 +7,25 @@ from typing import TYPE_CHECKING
 # ONNX Runtime reports usage to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["AsyncClient", "BoxRecord", "Classifier", "Client", "CnnregError", "Locator", "Record", "Registry"]
+__all__ = [
+    "AsyncClient",
+    "BoxRecord",
+    "Classifier",
+    "Client",
+    "CnnregError",
+    "Embedder",
+    "Embedding",
+    "Locator",
+    "Record",
+    "Registry",
+]
 
 if TYPE_CHECKING:
     from cnnreg.client import AsyncClient, Client
     from cnnreg.errors import CnnregError
-    from cnnreg.records import BoxRecord, Record
+    from cnnreg.records import BoxRecord, Embedding, Record
     from cnnreg.registry import Registry
-    from cnnreg.service.classifier import Classifier
+    from cnnreg.service.classifier import Classifier, Embedder
     from cnnreg.service.locating.locator import Locator
 else:
     _HOMES = {
@@ -23,6 +34,8 @@ else:
         "Classifier": "service.classifier",
         "Client": "client",
         "CnnregError": "errors",
+        "Embedder": "service.classifier",
+        "Embedding": "records",
         "Locator": "service.locating.locator",
         "Record": "records",
         "Registry": "registry",

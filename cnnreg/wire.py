@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from msgspec.structs import asdict
 
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import Box, BoxRecord, Prediction, Record, ScoreMap
+from cnnreg.records import Box, BoxRecord, Embedding, Prediction, Record, ScoreMap, Status
 
 
 def unpack[Struct: msgspec.Struct](kind: type[Struct], message: Message, **others: object) -> Struct:
@@ -29,13 +30,33 @@ def pack_record(record: Record) -> pb.Result:
         top=msgspec.to_builtins(record.top),
         error=record.error or "",
         untrained=record.untrained is True,
+        unfamiliar=record.unfamiliar is True,
     )
 
 
 def unpack_record(source: str, result: pb.Result) -> Record:
     top = [Prediction(each.index, each.label, each.probability) for each in result.top]
+    flags = result.untrained or msgspec.UNSET, result.unfamiliar or msgspec.UNSET
+    return Record(source, result.model, result.tta, result.views, top, result.error or None, *flags)
+
+
+def pack_embedding(record: Embedding) -> pb.EmbedResult:
+    return pb.EmbedResult(
+        model=record.model,
+        tta=record.tta,
+        views=record.views,
+        features=() if record.features is None else record.features.tolist(),
+        error=record.error or "",
+        untrained=record.untrained is True,
+    )
+
+
+def unpack_embedding(source: str, result: pb.EmbedResult) -> Embedding:
+    features = None if result.error else np.array(result.features, np.float32)
     untrained = result.untrained or msgspec.UNSET
-    return Record(source, result.model, result.tta, result.views, top, result.error or None, untrained)
+    return Embedding(
+        source, result.model, result.tta, result.views, features, result.error or None, untrained
+    )
 
 
 def pack_box_record(record: BoxRecord) -> pb.LocateResult:
@@ -64,3 +85,14 @@ def pack_score_map(score_map: ScoreMap) -> pb.ScoreMapResponse:
 def unpack_score_map(response: pb.ScoreMapResponse) -> ScoreMap:
     logits = np.frombuffer(response.logits, "<f4").reshape(-1, response.rows, response.columns)
     return unpack(ScoreMap, response, logits=logits)
+
+
+def pack_status(status: Status) -> pb.StatusResponse:
+    return pb.StatusResponse(**msgspec.to_builtins(status))
+
+
+def unpack_status(response: pb.StatusResponse) -> Status:
+    fields = MessageToDict(
+        response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    return msgspec.convert(fields, Status, strict=False)  # 64-bit integers come as text

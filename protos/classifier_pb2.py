@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63nnreg/protos/classifier.proto\x12\tcnnreg.v1\"Z\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03tta\x18\x03 \x01(\t\x12\x0b\n\x03top\x18\x04 \x01(\r\x12\x0e\n\x06scales\x18\x05 \x03(\r\"6\n\x10\x43lassifyResponse\x12\"\n\x07results\x18\x01 \x03(\x0b\x32\x11.cnnreg.v1.Result\"y\n\x06Result\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\"\n\x03top\x18\x04 \x03(\x0b\x32\x15.cnnreg.v1.Prediction\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"K\n\x0fScoreMapRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\x0c\x12\r\n\x05scale\x18\x03 \x01(\r\x12\x0b\n\x03top\x18\x04 \x01(\r\"\xbf\x01\n\x10ScoreMapResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cimage_height\x18\x02 \x01(\r\x12\x13\n\x0bimage_width\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\x12\x0e\n\x06stride\x18\x06 \x01(\r\x12\x0e\n\x06\x63\x65ntre\x18\x07 \x01(\x02\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\r\x12\x0e\n\x06logits\x18\t \x01(\x0c\x12\x11\n\tuntrained\x18\n \x01(\x08\"q\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03top\x18\x03 \x01(\r\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06scales\x18\x05 \x03(\rB\x0c\n\n_threshold\":\n\x0eLocateResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.LocateResult\"z\n\x0cLocateResult\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\x1d\n\x05\x62oxes\x18\x04 \x03(\x0b\x32\x0e.cnnreg.v1.Box\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"E\n\x03\x42ox\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\x0b\n\x03\x62ox\x18\x04 \x03(\x01\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.ModelSummary\"R\n\x0cModelSummary\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0f\n\x07\x61liases\x18\x03 \x03(\t\x12\x11\n\tuntrained\x18\x04 \x01(\x08\"%\n\x14\x44\x65scribeModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xd6\x01\n\x15\x44\x65scribeModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0e\n\x06labels\x18\x03 \x03(\t\x12\x11\n\tprotocols\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x66\x61ult_protocol\x18\x05 \x01(\t\x12\x0e\n\x06resize\x18\x06 \x01(\r\x12\x0c\n\x04\x63rop\x18\x07 \x01(\r\x12\x0e\n\x06scales\x18\x08 \x03(\r\x12\x0e\n\x06origin\x18\t \x01(\t\x12\x0f\n\x07licence\x18\n \x01(\t\x12\x11\n\tuntrained\x18\x0b \x01(\x08\x32\xc3\x03\n\nClassifier\x12\x43\n\x08\x43lassify\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse\x12M\n\x0e\x43lassifyStream\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse(\x01\x30\x01\x12\x43\n\x08ScoreMap\x12\x1a.cnnreg.v1.ScoreMapRequest\x1a\x1b.cnnreg.v1.ScoreMapResponse\x12=\n\x06Locate\x12\x18.cnnreg.v1.LocateRequest\x1a\x19.cnnreg.v1.LocateResponse\x12I\n\nListModels\x12\x1c.cnnreg.v1.ListModelsRequest\x1a\x1d.cnnreg.v1.ListModelsResponse\x12R\n\rDescribeModel\x12\x1f.cnnreg.v1.DescribeModelRequest\x1a .cnnreg.v1.DescribeModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x63nnreg/protos/classifier.proto\x12\tcnnreg.v1\"Z\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03tta\x18\x03 \x01(\t\x12\x0b\n\x03top\x18\x04 \x01(\r\x12\x0e\n\x06scales\x18\x05 \x03(\r\"6\n\x10\x43lassifyResponse\x12\"\n\x07results\x18\x01 \x03(\x0b\x32\x11.cnnreg.v1.Result\"\x8d\x01\n\x06Result\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\"\n\x03top\x18\x04 \x03(\x0b\x32\x15.cnnreg.v1.Prediction\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\x12\x12\n\nunfamiliar\x18\x07 \x01(\x08\"?\n\nPrediction\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\"J\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03tta\x18\x03 \x01(\t\x12\x0e\n\x06scales\x18\x04 \x03(\r\"8\n\rEmbedResponse\x12\'\n\x07results\x18\x01 \x03(\x0b\x32\x16.cnnreg.v1.EmbedResult\"l\n\x0b\x45mbedResult\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\x02\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"K\n\x0fScoreMapRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\x0c\x12\r\n\x05scale\x18\x03 \x01(\r\x12\x0b\n\x03top\x18\x04 \x01(\r\"\xbf\x01\n\x10ScoreMapResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cimage_height\x18\x02 \x01(\r\x12\x13\n\x0bimage_width\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x05 \x01(\r\x12\x0e\n\x06stride\x18\x06 \x01(\r\x12\x0e\n\x06\x63\x65ntre\x18\x07 \x01(\x02\x12\x0f\n\x07\x63lasses\x18\x08 \x03(\r\x12\x0e\n\x06logits\x18\t \x01(\x0c\x12\x11\n\tuntrained\x18\n \x01(\x08\"q\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06images\x18\x02 \x03(\x0c\x12\x0b\n\x03top\x18\x03 \x01(\r\x12\x16\n\tthreshold\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06scales\x18\x05 \x03(\rB\x0c\n\n_threshold\":\n\x0eLocateResponse\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.LocateResult\"z\n\x0cLocateResult\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0b\n\x03tta\x18\x02 \x01(\t\x12\r\n\x05views\x18\x03 \x01(\r\x12\x1d\n\x05\x62oxes\x18\x04 \x03(\x0b\x32\x0e.cnnreg.v1.Box\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x11\n\tuntrained\x18\x06 \x01(\x08\"E\n\x03\x42ox\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x13\n\x0bprobability\x18\x03 \x01(\x02\x12\x0b\n\x03\x62ox\x18\x04 \x03(\x01\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.ModelSummary\"R\n\x0cModelSummary\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0f\n\x07\x61liases\x18\x03 \x03(\t\x12\x11\n\tuntrained\x18\x04 \x01(\x08\"%\n\x14\x44\x65scribeModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xc9\x02\n\x15\x44\x65scribeModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07network\x18\x02 \x01(\t\x12\x0e\n\x06labels\x18\x03 \x03(\t\x12\x11\n\tprotocols\x18\x04 \x03(\t\x12\x18\n\x10\x64\x65\x66\x61ult_protocol\x18\x05 \x01(\t\x12\x0e\n\x06resize\x18\x06 \x01(\r\x12\x0c\n\x04\x63rop\x18\x07 \x01(\r\x12\x0e\n\x06scales\x18\x08 \x03(\r\x12\x0e\n\x06origin\x18\t \x01(\t\x12\x0f\n\x07licence\x18\n \x01(\t\x12\x11\n\tuntrained\x18\x0b \x01(\x08\x12\x14\n\x0cresize_width\x18\x0c \x01(\r\x12\x12\n\ncrop_width\x18\r \x01(\r\x12\x0b\n\x03\x66it\x18\x0e \x01(\t\x12\x15\n\rinterpolation\x18\x0f \x01(\t\x12\x0f\n\x07\x63olours\x18\x10 \x01(\t\x12\x12\n\nactivation\x18\x11 \x01(\t\"\x0f\n\rStatusRequest\"\x8e\x01\n\x0eStatusResponse\x12(\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x17.cnnreg.v1.DeviceStatus\x12\x1a\n\x12restarting_devices\x18\x02 \x01(\r\x12\x11\n\tfrontends\x18\x03 \x01(\r\x12#\n\x07traffic\x18\x04 \x03(\x0b\x32\x12.cnnreg.v1.Traffic\"\xc0\x01\n\x0c\x44\x65viceStatus\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0c\n\x04\x62usy\x18\x03 \x01(\x01\x12\x18\n\x10views_per_second\x18\x04 \x01(\x01\x12\x15\n\rqueued_images\x18\x05 \x01(\r\x12\x0e\n\x06memory\x18\x06 \x01(\x04\x12\x14\n\x0cmemory_limit\x18\x07 \x01(\x04\x12&\n\x06models\x18\x08 \x03(\x0b\x32\x16.cnnreg.v1.LoadedModel\"m\n\x0bLoadedModel\x12\x11\n\treference\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x0e\n\x06memory\x18\x06 \x01(\x04\"\xe5\x01\n\x07Traffic\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x04\x12&\n\x07\x63lasses\x18\x04 \x03(\x0b\x32\x15.cnnreg.v1.ClassCount\x12\x12\n\nconfidence\x18\x05 \x01(\x01\x12\x1c\n\x14\x63onfidence_histogram\x18\x06 \x03(\x04\x12\x17\n\nunfamiliar\x18\x07 \x01(\x04H\x00\x88\x01\x01\x12+\n\x06shadow\x18\x08 \x01(\x0b\x32\x1b.cnnreg.v1.ShadowComparisonB\r\n\x0b_unfamiliar\":\n\nClassCount\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x04\"\x8e\x01\n\x10ShadowComparison\x12\x0f\n\x07\x61gainst\x18\x01 \x01(\t\x12\x15\n\rdisagreements\x18\x02 \x01(\x04\x12\"\n\x07\x63hanges\x18\x03 \x03(\x0b\x32\x11.cnnreg.v1.Change\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x05 \x01(\x04\x12\r\n\x05\x65rror\x18\x06 \x01(\t\":\n\x06\x43hange\x12\x10\n\x08\x61nswered\x18\x01 \x01(\t\x12\x0e\n\x06shadow\x18\x02 \x01(\t\x12\x0e\n\x06images\x18\x03 \x01(\x04\x32\xbe\x04\n\nClassifier\x12\x43\n\x08\x43lassify\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse\x12M\n\x0e\x43lassifyStream\x12\x1a.cnnreg.v1.ClassifyRequest\x1a\x1b.cnnreg.v1.ClassifyResponse(\x01\x30\x01\x12:\n\x05\x45mbed\x12\x17.cnnreg.v1.EmbedRequest\x1a\x18.cnnreg.v1.EmbedResponse\x12\x43\n\x08ScoreMap\x12\x1a.cnnreg.v1.ScoreMapRequest\x1a\x1b.cnnreg.v1.ScoreMapResponse\x12=\n\x06Locate\x12\x18.cnnreg.v1.LocateRequest\x1a\x19.cnnreg.v1.LocateResponse\x12I\n\nListModels\x12\x1c.cnnreg.v1.ListModelsRequest\x1a\x1d.cnnreg.v1.ListModelsResponse\x12R\n\rDescribeModel\x12\x1f.cnnreg.v1.DescribeModelRequest\x1a .cnnreg.v1.DescribeModelResponse\x12=\n\x06Status\x12\x18.cnnreg.v1.StatusRequest\x1a\x19.cnnreg.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,32 +35,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLASSIFYREQUEST']._serialized_end=135
   _globals['_CLASSIFYRESPONSE']._serialized_start=137
   _globals['_CLASSIFYRESPONSE']._serialized_end=191
-  _globals['_RESULT']._serialized_start=193
-  _globals['_RESULT']._serialized_end=314
-  _globals['_PREDICTION']._serialized_start=316
-  _globals['_PREDICTION']._serialized_end=379
-  _globals['_SCOREMAPREQUEST']._serialized_start=381
-  _globals['_SCOREMAPREQUEST']._serialized_end=456
-  _globals['_SCOREMAPRESPONSE']._serialized_start=459
-  _globals['_SCOREMAPRESPONSE']._serialized_end=650
-  _globals['_LOCATEREQUEST']._serialized_start=652
-  _globals['_LOCATEREQUEST']._serialized_end=765
-  _globals['_LOCATERESPONSE']._serialized_start=767
-  _globals['_LOCATERESPONSE']._serialized_end=825
-  _globals['_LOCATERESULT']._serialized_start=827
-  _globals['_LOCATERESULT']._serialized_end=949
-  _globals['_BOX']._serialized_start=951
-  _globals['_BOX']._serialized_end=1020
-  _globals['_LISTMODELSREQUEST']._serialized_start=1022
-  _globals['_LISTMODELSREQUEST']._serialized_end=1041
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1043
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1104
-  _globals['_MODELSUMMARY']._serialized_start=1106
-  _globals['_MODELSUMMARY']._serialized_end=1188
-  _globals['_DESCRIBEMODELREQUEST']._serialized_start=1190
-  _globals['_DESCRIBEMODELREQUEST']._serialized_end=1227
-  _globals['_DESCRIBEMODELRESPONSE']._serialized_start=1230
-  _globals['_DESCRIBEMODELRESPONSE']._serialized_end=1444
-  _globals['_CLASSIFIER']._serialized_start=1447
-  _globals['_CLASSIFIER']._serialized_end=1898
+  _globals['_RESULT']._serialized_start=194
+  _globals['_RESULT']._serialized_end=335
+  _globals['_PREDICTION']._serialized_start=337
+  _globals['_PREDICTION']._serialized_end=400
+  _globals['_EMBEDREQUEST']._serialized_start=402
+  _globals['_EMBEDREQUEST']._serialized_end=476
+  _globals['_EMBEDRESPONSE']._serialized_start=478
+  _globals['_EMBEDRESPONSE']._serialized_end=534
+  _globals['_EMBEDRESULT']._serialized_start=536
+  _globals['_EMBEDRESULT']._serialized_end=644
+  _globals['_SCOREMAPREQUEST']._serialized_start=646
+  _globals['_SCOREMAPREQUEST']._serialized_end=721
+  _globals['_SCOREMAPRESPONSE']._serialized_start=724
+  _globals['_SCOREMAPRESPONSE']._serialized_end=915
+  _globals['_LOCATEREQUEST']._serialized_start=917
+  _globals['_LOCATEREQUEST']._serialized_end=1030
+  _globals['_LOCATERESPONSE']._serialized_start=1032
+  _globals['_LOCATERESPONSE']._serialized_end=1090
+  _globals['_LOCATERESULT']._serialized_start=1092
+  _globals['_LOCATERESULT']._serialized_end=1214
+  _globals['_BOX']._serialized_start=1216
+  _globals['_BOX']._serialized_end=1285
+  _globals['_LISTMODELSREQUEST']._serialized_start=1287
+  _globals['_LISTMODELSREQUEST']._serialized_end=1306
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1308
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1369
+  _globals['_MODELSUMMARY']._serialized_start=1371
+  _globals['_MODELSUMMARY']._serialized_end=1453
+  _globals['_DESCRIBEMODELREQUEST']._serialized_start=1455
+  _globals['_DESCRIBEMODELREQUEST']._serialized_end=1492
+  _globals['_DESCRIBEMODELRESPONSE']._serialized_start=1495
+  _globals['_DESCRIBEMODELRESPONSE']._serialized_end=1824
+  _globals['_STATUSREQUEST']._serialized_start=1826
+  _globals['_STATUSREQUEST']._serialized_end=1841
+  _globals['_STATUSRESPONSE']._serialized_start=1844
+  _globals['_STATUSRESPONSE']._serialized_end=1986
+  _globals['_DEVICESTATUS']._serialized_start=1989
+  _globals['_DEVICESTATUS']._serialized_end=2181
+  _globals['_LOADEDMODEL']._serialized_start=2183
+  _globals['_LOADEDMODEL']._serialized_end=2292
+  _globals['_TRAFFIC']._serialized_start=2295
+  _globals['_TRAFFIC']._serialized_end=2524
+  _globals['_CLASSCOUNT']._serialized_start=2526
+  _globals['_CLASSCOUNT']._serialized_end=2584
+  _globals['_SHADOWCOMPARISON']._serialized_start=2587
+  _globals['_SHADOWCOMPARISON']._serialized_end=2729
+  _globals['_CHANGE']._serialized_start=2731
+  _globals['_CHANGE']._serialized_end=2789
+  _globals['_CLASSIFIER']._serialized_start=2792
+  _globals['_CLASSIFIER']._serialized_end=3366
 # @@protoc_insertion_point(module_scope)

@@ -30,7 +30,7 @@ class ClassifyRequest(_message.Message):
     model: _builtins.str
     """"resnet50", "resnet50:3", "resnet50@prod", or an ensemble such as "resnet50+vgg16"."""
     tta: _builtins.str
-    """The test-time protocol, such as "center" or "ten-crop". Empty: the version's default."""
+    """The test-time protocol, such as "center" or "ten-crop". Empty: the alias's default, else the version's."""
     top: _builtins.int
     """How many classes to return. Zero: five."""
     @_builtins.property
@@ -90,6 +90,7 @@ class Result(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     UNTRAINED_FIELD_NUMBER: _builtins.int
+    UNFAMILIAR_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The exact version that answered, such as "resnet50:3". Under a canary it varies by image."""
     tta: _builtins.str
@@ -100,6 +101,8 @@ class Result(_message.Message):
     """Why this image has no answer. Empty if it has one."""
     untrained: _builtins.bool
     """The weights are random, so the answer means nothing."""
+    unfamiliar: _builtins.bool
+    """The image is unlike those that the version was trained on. `top` is given all the same."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prediction]:
         """Best first. Empty if there is an error."""
@@ -113,10 +116,11 @@ class Result(_message.Message):
         top: _abc.Iterable[Global___Prediction] | None = ...,
         error: _builtins.str = ...,
         untrained: _builtins.bool = ...,
+        unfamiliar: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "model", b"model", "top", b"top", "tta", b"tta", "untrained", b"untrained", "views", b"views"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "model", b"model", "top", b"top", "tta", b"tta", "unfamiliar", b"unfamiliar", "untrained", b"untrained", "views", b"views"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -146,6 +150,101 @@ class Prediction(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Prediction: _TypeAlias = Prediction  # noqa: Y015
+
+@_typing.final
+class EmbedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    TTA_FIELD_NUMBER: _builtins.int
+    SCALES_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """One model that has features."""
+    tta: _builtins.str
+    """As in ClassifyRequest, but a default that stops early gives way to "center"."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in ClassifyRequest."""
+
+    @_builtins.property
+    def scales(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        images: _abc.Iterable[_builtins.bytes] | None = ...,
+        tta: _builtins.str = ...,
+        scales: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "model", b"model", "scales", b"scales", "tta", b"tta"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedResult]:
+        """In the order of the request's images."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___EmbedResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
+
+@_typing.final
+class EmbedResult(_message.Message):
+    """As Result, with features in place of classes. Only those of one exact version can be compared."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TTA_FIELD_NUMBER: _builtins.int
+    VIEWS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    UNTRAINED_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    tta: _builtins.str
+    views: _builtins.int
+    error: _builtins.str
+    untrained: _builtins.bool
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """What the network's last layer reads: the mean over the views, not normalised."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        tta: _builtins.str = ...,
+        views: _builtins.int = ...,
+        features: _abc.Iterable[_builtins.float] | None = ...,
+        error: _builtins.str = ...,
+        untrained: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "features", b"features", "model", b"model", "tta", b"tta", "untrained", b"untrained", "views", b"views"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResult: _TypeAlias = EmbedResult  # noqa: Y015
 
 @_typing.final
 class ScoreMapRequest(_message.Message):
@@ -420,7 +519,7 @@ class ModelSummary(_message.Message):
     untrained: _builtins.bool
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Such as "prod". On a canary, such as "prod (10% canary)"."""
+        """Such as "prod". On a candidate, such as "prod (10% canary)" or "prod (10% shadow)"."""
 
     def __init__(
         self,
@@ -472,21 +571,37 @@ class DescribeModelResponse(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     LICENCE_FIELD_NUMBER: _builtins.int
     UNTRAINED_FIELD_NUMBER: _builtins.int
+    RESIZE_WIDTH_FIELD_NUMBER: _builtins.int
+    CROP_WIDTH_FIELD_NUMBER: _builtins.int
+    FIT_FIELD_NUMBER: _builtins.int
+    INTERPOLATION_FIELD_NUMBER: _builtins.int
+    COLOURS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The exact version. Under a canary, the stable one."""
     network: _builtins.str
     default_protocol: _builtins.str
     resize: _builtins.int
-    """Crops of `crop` pixels are cut after resizing the short side to `resize`."""
+    """Crops of `crop` by `crop_width` pixels are cut after fitting the image to `resize` by `resize_width`."""
     crop: _builtins.int
     origin: _builtins.str
     """"published", "file", "trained", "imported", "quantized" or "untrained"."""
     licence: _builtins.str
     """Of the weights. Empty if unknown."""
     untrained: _builtins.bool
+    resize_width: _builtins.int
+    crop_width: _builtins.int
+    fit: _builtins.str
+    """"crop" (in proportion, to cover that size), "squash" (to exactly it) or "pad" (to lie within it)."""
+    interpolation: _builtins.str
+    """"bilinear" or "bicubic"."""
+    colours: _builtins.str
+    """"srgb", or "stored" if colour profiles and transparency are ignored."""
+    activation: _builtins.str
+    """"softmax", or "sigmoid" for independent scores that needn't add up to 1."""
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """By class index."""
+        """By class index. A backbone without a head has none."""
 
     @_builtins.property
     def protocols(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -510,11 +625,295 @@ class DescribeModelResponse(_message.Message):
         origin: _builtins.str = ...,
         licence: _builtins.str = ...,
         untrained: _builtins.bool = ...,
+        resize_width: _builtins.int = ...,
+        crop_width: _builtins.int = ...,
+        fit: _builtins.str = ...,
+        interpolation: _builtins.str = ...,
+        colours: _builtins.str = ...,
+        activation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crop", b"crop", "default_protocol", b"default_protocol", "labels", b"labels", "licence", b"licence", "model", b"model", "network", b"network", "origin", b"origin", "protocols", b"protocols", "resize", b"resize", "scales", b"scales", "untrained", b"untrained"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "colours", b"colours", "crop", b"crop", "crop_width", b"crop_width", "default_protocol", b"default_protocol", "fit", b"fit", "interpolation", b"interpolation", "labels", b"labels", "licence", b"licence", "model", b"model", "network", b"network", "origin", b"origin", "protocols", b"protocols", "resize", b"resize", "resize_width", b"resize_width", "scales", b"scales", "untrained", b"untrained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeModelResponse: _TypeAlias = DescribeModelResponse  # noqa: Y015
+
+@_typing.final
+class StatusRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StatusRequest: _TypeAlias = StatusRequest  # noqa: Y015
+
+@_typing.final
+class StatusResponse(_message.Message):
+    """Counts are of all the server's processes, each since it started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICES_FIELD_NUMBER: _builtins.int
+    RESTARTING_DEVICES_FIELD_NUMBER: _builtins.int
+    FRONTENDS_FIELD_NUMBER: _builtins.int
+    TRAFFIC_FIELD_NUMBER: _builtins.int
+    restarting_devices: _builtins.int
+    """Devices that are left out, since their worker is being replaced."""
+    frontends: _builtins.int
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
+    @_builtins.property
+    def traffic(self) -> _containers.RepeatedCompositeFieldContainer[Global___Traffic]: ...
+    def __init__(
+        self,
+        *,
+        devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
+        restarting_devices: _builtins.int = ...,
+        frontends: _builtins.int = ...,
+        traffic: _abc.Iterable[Global___Traffic] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "frontends", b"frontends", "restarting_devices", b"restarting_devices", "traffic", b"traffic"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class DeviceStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    VIEWS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    QUEUED_IMAGES_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """"cpu" or "cuda:N"."""
+    description: _builtins.str
+    busy: _builtins.float
+    """The share of the last few seconds in which it decoded or ran a network, from 0 to 1."""
+    views_per_second: _builtins.float
+    """Over the same time."""
+    queued_images: _builtins.int
+    memory: _builtins.int
+    """Bytes of loaded graphs, and the most that they may take."""
+    memory_limit: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedModel]: ...
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        description: _builtins.str = ...,
+        busy: _builtins.float = ...,
+        views_per_second: _builtins.float = ...,
+        queued_images: _builtins.int = ...,
+        memory: _builtins.int = ...,
+        memory_limit: _builtins.int = ...,
+        models: _abc.Iterable[Global___LoadedModel] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "description", b"description", "device", b"device", "memory", b"memory", "memory_limit", b"memory_limit", "models", b"models", "queued_images", b"queued_images", "views_per_second", b"views_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+
+@_typing.final
+class LoadedModel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFERENCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    METHODS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    reference: _builtins.str
+    """As callers name it, such as "resnet50@prod"."""
+    model: _builtins.str
+    """The exact version."""
+    role: _builtins.str
+    """"stable", "canary" or "shadow"."""
+    share: _builtins.float
+    """Percent of the reference's images."""
+    memory: _builtins.int
+    """Bytes of its graphs, which other references may share. A shadow takes none of the device's."""
+    @_builtins.property
+    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The protocols and other ways that it is ready for."""
+
+    def __init__(
+        self,
+        *,
+        reference: _builtins.str = ...,
+        model: _builtins.str = ...,
+        role: _builtins.str = ...,
+        share: _builtins.float = ...,
+        methods: _abc.Iterable[_builtins.str] | None = ...,
+        memory: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "methods", b"methods", "model", b"model", "reference", b"reference", "role", b"role", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadedModel: _TypeAlias = LoadedModel  # noqa: Y015
+
+@_typing.final
+class Traffic(_message.Message):
+    """What one version, in one role, has made of the images that it classified."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    CLASSES_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_HISTOGRAM_FIELD_NUMBER: _builtins.int
+    UNFAMILIAR_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    role: _builtins.str
+    images: _builtins.int
+    confidence: _builtins.float
+    """The mean of the top probability, and the images in each tenth of its range."""
+    unfamiliar: _builtins.int
+    """Images. Unset if the version can't tell."""
+    @_builtins.property
+    def classes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClassCount]:
+        """By top class, the commonest first, and those never given last. At most 1,000."""
+
+    @_builtins.property
+    def confidence_histogram(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def shadow(self) -> Global___ShadowComparison:
+        """Only for a shadow."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        role: _builtins.str = ...,
+        images: _builtins.int = ...,
+        classes: _abc.Iterable[Global___ClassCount] | None = ...,
+        confidence: _builtins.float = ...,
+        confidence_histogram: _abc.Iterable[_builtins.int] | None = ...,
+        unfamiliar: _builtins.int | None = ...,
+        shadow: Global___ShadowComparison | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_unfamiliar", b"_unfamiliar", "shadow", b"shadow", "unfamiliar", b"unfamiliar"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unfamiliar", b"_unfamiliar", "classes", b"classes", "confidence", b"confidence", "confidence_histogram", b"confidence_histogram", "images", b"images", "model", b"model", "role", b"role", "shadow", b"shadow", "unfamiliar", b"unfamiliar"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__unfamiliar: _TypeAlias = _typing.Literal["unfamiliar"]  # noqa: Y015
+    _WhichOneofArgType__unfamiliar: _TypeAlias = _typing.Literal["_unfamiliar", b"_unfamiliar"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unfamiliar) -> _WhichOneofReturnType__unfamiliar | None: ...
+
+Global___Traffic: _TypeAlias = Traffic  # noqa: Y015
+
+@_typing.final
+class ClassCount(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    label: _builtins.str
+    images: _builtins.int
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        label: _builtins.str = ...,
+        images: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "index", b"index", "label", b"label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClassCount: _TypeAlias = ClassCount  # noqa: Y015
+
+@_typing.final
+class ShadowComparison(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGAINST_FIELD_NUMBER: _builtins.int
+    DISAGREEMENTS_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    against: _builtins.str
+    """The version that answered."""
+    disagreements: _builtins.int
+    """Images with another top class, and the commonest of those changes."""
+    dropped: _builtins.int
+    """Images that were due, but for which there was no time or room."""
+    failed: _builtins.int
+    """Images that the shadow couldn't classify, and the last such error."""
+    error: _builtins.str
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]: ...
+    def __init__(
+        self,
+        *,
+        against: _builtins.str = ...,
+        disagreements: _builtins.int = ...,
+        changes: _abc.Iterable[Global___Change] | None = ...,
+        dropped: _builtins.int = ...,
+        failed: _builtins.int = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["against", b"against", "changes", b"changes", "disagreements", b"disagreements", "dropped", b"dropped", "error", b"error", "failed", b"failed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShadowComparison: _TypeAlias = ShadowComparison  # noqa: Y015
+
+@_typing.final
+class Change(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANSWERED_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    answered: _builtins.str
+    """Labels."""
+    shadow: _builtins.str
+    images: _builtins.int
+    def __init__(
+        self,
+        *,
+        answered: _builtins.str = ...,
+        shadow: _builtins.str = ...,
+        images: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "images", b"images", "shadow", b"shadow"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Change: _TypeAlias = Change  # noqa: Y015

@@ -54,6 +54,11 @@ class ClassifierStub:
                 request_serializer=cnnreg_dot_protos_dot_classifier__pb2.ClassifyRequest.SerializeToString,
                 response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.ClassifyResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/cnnreg.v1.Classifier/Embed',
+                request_serializer=cnnreg_dot_protos_dot_classifier__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.ScoreMap = channel.unary_unary(
                 '/cnnreg.v1.Classifier/ScoreMap',
                 request_serializer=cnnreg_dot_protos_dot_classifier__pb2.ScoreMapRequest.SerializeToString,
@@ -73,6 +78,11 @@ class ClassifierStub:
                 '/cnnreg.v1.Classifier/DescribeModel',
                 request_serializer=cnnreg_dot_protos_dot_classifier__pb2.DescribeModelRequest.SerializeToString,
                 response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.DescribeModelResponse.FromString,
+                _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/cnnreg.v1.Classifier/Status',
+                request_serializer=cnnreg_dot_protos_dot_classifier__pb2.StatusRequest.SerializeToString,
+                response_deserializer=cnnreg_dot_protos_dot_classifier__pb2.StatusResponse.FromString,
                 _registered_method=True)
 
 
@@ -98,6 +108,13 @@ class ClassifierServicer:
 
     def ClassifyStream(self, request_iterator, context):
         """One response for each request, in order. Several requests are worked on at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Each image's features, for search and clustering. A bad image gets an error in its own result.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +148,13 @@ class ClassifierServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """What is loaded, on which device, how busy that is, and what each version has answered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClassifierServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -143,6 +167,11 @@ def add_ClassifierServicer_to_server(servicer, server):
                     servicer.ClassifyStream,
                     request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.ClassifyRequest.FromString,
                     response_serializer=cnnreg_dot_protos_dot_classifier__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.EmbedRequest.FromString,
+                    response_serializer=cnnreg_dot_protos_dot_classifier__pb2.EmbedResponse.SerializeToString,
             ),
             'ScoreMap': grpc.unary_unary_rpc_method_handler(
                     servicer.ScoreMap,
@@ -163,6 +192,11 @@ def add_ClassifierServicer_to_server(servicer, server):
                     servicer.DescribeModel,
                     request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.DescribeModelRequest.FromString,
                     response_serializer=cnnreg_dot_protos_dot_classifier__pb2.DescribeModelResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=cnnreg_dot_protos_dot_classifier__pb2.StatusRequest.FromString,
+                    response_serializer=cnnreg_dot_protos_dot_classifier__pb2.StatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -229,6 +263,33 @@ class Classifier:
             '/cnnreg.v1.Classifier/ClassifyStream',
             cnnreg_dot_protos_dot_classifier__pb2.ClassifyRequest.SerializeToString,
             cnnreg_dot_protos_dot_classifier__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cnnreg.v1.Classifier/Embed',
+            cnnreg_dot_protos_dot_classifier__pb2.EmbedRequest.SerializeToString,
+            cnnreg_dot_protos_dot_classifier__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -337,6 +398,33 @@ class Classifier:
             '/cnnreg.v1.Classifier/DescribeModel',
             cnnreg_dot_protos_dot_classifier__pb2.DescribeModelRequest.SerializeToString,
             cnnreg_dot_protos_dot_classifier__pb2.DescribeModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/cnnreg.v1.Classifier/Status',
+            cnnreg_dot_protos_dot_classifier__pb2.StatusRequest.SerializeToString,
+            cnnreg_dot_protos_dot_classifier__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

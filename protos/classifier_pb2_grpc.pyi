@@ -47,6 +47,8 @@ class ClassifierStub:
     """One result for each image. A bad image gets an error in its own result."""
     ClassifyStream: _grpc.StreamStreamMultiCallable[_classifier_pb2.ClassifyRequest, _classifier_pb2.ClassifyResponse]
     """One response for each request, in order. Several requests are worked on at once."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.EmbedRequest, _classifier_pb2.EmbedResponse]
+    """Each image's features, for search and clustering. A bad image gets an error in its own result."""
     ScoreMap: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.ScoreMapRequest, _classifier_pb2.ScoreMapResponse]
     """The network's scores at every position of one image."""
     Locate: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.LocateRequest, _classifier_pb2.LocateResponse]
@@ -55,6 +57,8 @@ class ClassifierStub:
     """Every version that this server will serve."""
     DescribeModel: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.DescribeModelRequest, _classifier_pb2.DescribeModelResponse]
     """What a reference leads to now, with its labels and protocols."""
+    Status: _grpc.UnaryUnaryMultiCallable[_classifier_pb2.StatusRequest, _classifier_pb2.StatusResponse]
+    """What is loaded, on which device, how busy that is, and what each version has answered."""
 
 @_typing.type_check_only
 class ClassifierAsyncStub(ClassifierStub):
@@ -75,6 +79,8 @@ class ClassifierAsyncStub(ClassifierStub):
     """One result for each image. A bad image gets an error in its own result."""
     ClassifyStream: _aio.StreamStreamMultiCallable[_classifier_pb2.ClassifyRequest, _classifier_pb2.ClassifyResponse]  # type: ignore[assignment]
     """One response for each request, in order. Several requests are worked on at once."""
+    Embed: _aio.UnaryUnaryMultiCallable[_classifier_pb2.EmbedRequest, _classifier_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Each image's features, for search and clustering. A bad image gets an error in its own result."""
     ScoreMap: _aio.UnaryUnaryMultiCallable[_classifier_pb2.ScoreMapRequest, _classifier_pb2.ScoreMapResponse]  # type: ignore[assignment]
     """The network's scores at every position of one image."""
     Locate: _aio.UnaryUnaryMultiCallable[_classifier_pb2.LocateRequest, _classifier_pb2.LocateResponse]  # type: ignore[assignment]
@@ -83,6 +89,8 @@ class ClassifierAsyncStub(ClassifierStub):
     """Every version that this server will serve."""
     DescribeModel: _aio.UnaryUnaryMultiCallable[_classifier_pb2.DescribeModelRequest, _classifier_pb2.DescribeModelResponse]  # type: ignore[assignment]
     """What a reference leads to now, with its labels and protocols."""
+    Status: _aio.UnaryUnaryMultiCallable[_classifier_pb2.StatusRequest, _classifier_pb2.StatusResponse]  # type: ignore[assignment]
+    """What is loaded, on which device, how busy that is, and what each version has answered."""
 
 class ClassifierServicer(metaclass=_abc_1.ABCMeta):
     """Classifies encoded images. No call takes a path or an address: images always travel in the request.
@@ -112,6 +120,14 @@ class ClassifierServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_classifier_pb2.ClassifyResponse], _abc.AsyncIterator[_classifier_pb2.ClassifyResponse]]:
         """One response for each request, in order. Several requests are worked on at once."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _classifier_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_classifier_pb2.EmbedResponse, _abc.Awaitable[_classifier_pb2.EmbedResponse]]:
+        """Each image's features, for search and clustering. A bad image gets an error in its own result."""
 
     @_abc_1.abstractmethod
     def ScoreMap(
@@ -144,5 +160,13 @@ class ClassifierServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_classifier_pb2.DescribeModelResponse, _abc.Awaitable[_classifier_pb2.DescribeModelResponse]]:
         """What a reference leads to now, with its labels and protocols."""
+
+    @_abc_1.abstractmethod
+    def Status(
+        self,
+        request: _classifier_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_classifier_pb2.StatusResponse, _abc.Awaitable[_classifier_pb2.StatusResponse]]:
+        """What is loaded, on which device, how busy that is, and what each version has answered."""
 
 def add_ClassifierServicer_to_server(servicer: ClassifierServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

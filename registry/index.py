@@ -12,7 +12,7 @@ from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, listing
 from cnnreg.registry.manifest import Manifest
 from cnnreg.registry.records import Route, Summary, Version
 from cnnreg.registry.references import DEFAULT_ALIAS, Reference
-from cnnreg.registry.schema import aliases, classes, models, now, versions
+from cnnreg.registry.schema import aliases, attachments, classes, models, now, versions
 
 LIVE = versions.c.deleted.is_(None)
 TRAINED = versions.c.origin != "untrained"
@@ -43,7 +43,18 @@ def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version 
         )
     labels, synsets = msgspec.json.decode(row.content, type=_Classes)
     manifest = replace(decode_manifest(row), labels=labels, synsets=synsets)
-    return Version(row.name, row.number, manifest, row.created)
+    return Version(row.name, row.number, manifest, row.created, _thresholds(connection, row.name, row.number))
+
+
+def _thresholds(connection: Connection, name: str, number: int) -> dict[str, float]:
+    """Each protocol's, from the newest tuning that has it."""
+    query = (
+        select(attachments.c.result)
+        .filter_by(name=name, number=number, kind="tuning")
+        .order_by(attachments.c.id)
+    )
+    tunings = (msgspec.json.decode(result) for result in connection.scalars(query))
+    return {protocol: lead for each in tunings for protocol, lead in each.get("thresholds", {}).items()}
 
 
 def find(connection: Connection, name: str, fingerprint: str | None) -> Version | None:

@@ -1,6 +1,7 @@
 """What a registry answers with."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -18,6 +19,8 @@ class Version:
     number: int
     manifest: Manifest = field(compare=False, repr=False)
     created: datetime
+    # By protocol, the lead at which `tune` found that it may stop. They can change while a server runs.
+    thresholds: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.name}:{self.number}"
@@ -30,6 +33,12 @@ class Route:
     stable: Version
     canary: Version | None = None
     share: float = 0
+    # Compared, unlike the versions' own, so that a server sees a route change when they do.
+    _thresholds: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        thresholds = [each.thresholds for each in (self.stable, self.canary) if each]
+        object.__setattr__(self, "_thresholds", repr(thresholds))
 
     def pick(self, image: bytes) -> Version:
         """The same for the same bytes in every process. Raising the share only adds to the canary's."""

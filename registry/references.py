@@ -7,6 +7,7 @@ from typing import Self
 from cnnreg.errors import UsageError
 
 DEFAULT_ALIAS = "prod"
+MAX_NOTE_LENGTH = 1000  # characters; lists and histories carry every note
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 _NAME_RULE = "up to 100 letters (a-z), digits, '.', '_' and '-', starting with a letter or digit"
@@ -41,3 +42,13 @@ def members(reference: str) -> list[str]:
 def check_name(name: str, of: str = "model") -> None:
     if not re.fullmatch(_NAME, name):
         raise UsageError(f"{name[:200]!r} can't name a {of}: use {_NAME_RULE}")
+
+
+def checked_note(text: str | None) -> str | None:
+    """The note without the space around it, or None if it is blank."""
+    note = (text or "").strip()
+    if len(note) > MAX_NOTE_LENGTH:
+        raise UsageError(f"a note of {len(note):,} characters is too long; the limit is {MAX_NOTE_LENGTH:,}")
+    if re.search(r"[\0\ud800-\udfff]", note):  # which no database stores
+        raise UsageError("the note holds bytes that are not text in this terminal's encoding")
+    return note or None

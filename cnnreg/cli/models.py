@@ -39,7 +39,7 @@ def are_many(images: tuple[str, ...]) -> bool:
 
 def _export(location: str | None, network: str) -> None:
     """In a process of its own, or torch would stay in a server's memory for good."""
-    unwanted = ("NAME", "WEIGHTS", "UNTRAINED", "LABELS", "SHORTCUT", "STRIDE_ON", "JSON")
+    unwanted = ("NAME", "WEIGHTS", "UNTRAINED", "LABELS", "SHORTCUT", "STRIDE_ON", "JSON", "NOTE")
     ignored = {f"CNNREG_{option}" for option in unwanted}
     environment = {name: value for name, value in os.environ.items() if name not in ignored}
     if location:

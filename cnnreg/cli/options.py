@@ -34,6 +34,13 @@ def _parse_scales(_context: click.Context, _option: click.Parameter, text: str |
         raise click.BadParameter(f"{text!r} is not a list of whole numbers, such as 224,256,384") from None
 
 
+def _parse_note(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    from cnnreg.registry.references import checked_note
+
+    return checked_note(text)
+
+
+note_option = option("--note", callback=_parse_note, help="Why, for `cnnreg history`.")
 registry_option = option(
     "--registry",
     "location",

@@ -11,10 +11,18 @@ import grpc
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, score_map_request, to_classify, to_locate
+from cnnreg.client.requests import (
+    PIECES_IN_FLIGHT,
+    AnyRecord,
+    Piece,
+    score_map_request,
+    to_classify,
+    to_embed,
+    to_locate,
+)
 from cnnreg.inputs import ImageLike, Images, several
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
+from cnnreg.records import BoxRecord, Embedding, ModelDescription, ModelSummary, Record, ScoreMap, Status
 
 
 class AsyncClient(Connection):
@@ -40,6 +48,11 @@ class AsyncClient(Connection):
         async with aclosing(self._answers(pieces)) as records:
             async for record in records:
                 yield record
+
+    async def embed(
+        self, model: str, images: Images, *, tta: str | None = None, scales: Sequence[int] = ()
+    ) -> list[Embedding]:
+        return [record async for record in self._answers(to_embed(model, images, tta, scales))]
 
     async def locate(
         self,
@@ -67,6 +80,9 @@ class AsyncClient(Connection):
             ModelDescription, await self._call("DescribeModel", pb.DescribeModelRequest(model=model))
         )
 
+    async def status(self) -> Status:
+        return wire.unpack_status(await self._call("Status", pb.StatusRequest()))
+
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._channels))
 
@@ -76,9 +92,7 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _answers[Answer: (Record, BoxRecord)](
-        self, remaining: Iterator[Piece[Answer]]
-    ) -> AsyncGenerator[Answer]:
+    async def _answers[Answer: AnyRecord](self, remaining: Iterator[Piece[Answer]]) -> AsyncGenerator[Answer]:
         pending: deque[asyncio.Task[list[Answer]]] = deque()
         try:
             while (piece := await asyncio.to_thread(next, remaining, None)) or pending:
@@ -93,7 +107,7 @@ class AsyncClient(Connection):
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
 
-    async def _answer[Answer: (Record, BoxRecord)](self, piece: Piece[Answer]) -> list[Answer]:
+    async def _answer[Answer: AnyRecord](self, piece: Piece[Answer]) -> list[Answer]:
         return piece.records(await self._call(piece.method, piece.request))
 
     async def _call(self, method: str, request: object) -> Any:

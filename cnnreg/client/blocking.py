@@ -10,10 +10,18 @@ import grpc
 
 from cnnreg import wire
 from cnnreg.client.connection import Connection
-from cnnreg.client.requests import PIECES_IN_FLIGHT, Piece, score_map_request, to_classify, to_locate
+from cnnreg.client.requests import (
+    PIECES_IN_FLIGHT,
+    AnyRecord,
+    Piece,
+    score_map_request,
+    to_classify,
+    to_embed,
+    to_locate,
+)
 from cnnreg.inputs import ImageLike, Images
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record, ScoreMap
+from cnnreg.records import BoxRecord, Embedding, ModelDescription, ModelSummary, Record, ScoreMap, Status
 
 
 class Client(Connection):
@@ -32,6 +40,12 @@ class Client(Connection):
     ) -> Iterator[Record]:
         """The same, as the records arrive, reading only a little ahead: for any number of images."""
         return self._answers(to_classify(model, images, tta, top, scales, live=True))
+
+    def embed(
+        self, model: str, images: Images, *, tta: str | None = None, scales: Sequence[int] = ()
+    ) -> list[Embedding]:
+        """Each image's features. Only those of one exact version can be compared."""
+        return list(self._answers(to_embed(model, images, tta, scales)))
 
     def locate(
         self,
@@ -62,6 +76,9 @@ class Client(Connection):
             ModelDescription, self._call("DescribeModel", pb.DescribeModelRequest(model=model))
         )
 
+    def status(self) -> Status:
+        return wire.unpack_status(self._call("Status", pb.StatusRequest()))
+
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
@@ -72,7 +89,7 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answers[Answer: (Record, BoxRecord)](self, pieces: Iterator[Piece[Answer]]) -> Iterator[Answer]:
+    def _answers[Answer: AnyRecord](self, pieces: Iterator[Piece[Answer]]) -> Iterator[Answer]:
         pending: deque[Future[list[Answer]]] = deque()
         threads = None
         try:
@@ -90,7 +107,7 @@ class Client(Connection):
             if threads:
                 threads.shutdown(wait=False)
 
-    def _answer[Answer: (Record, BoxRecord)](self, piece: Piece[Answer]) -> list[Answer]:
+    def _answer[Answer: AnyRecord](self, piece: Piece[Answer]) -> list[Answer]:
         return piece.records(self._call(piece.method, piece.request))
 
     def _call(self, method: str, request: object) -> Any:

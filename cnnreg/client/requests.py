@@ -10,19 +10,21 @@ from cnnreg import wire
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.inputs import ImageLike, Images, encoded, load
 from cnnreg.protos import classifier_pb2 as pb
-from cnnreg.records import BoxRecord, Record
+from cnnreg.records import BoxRecord, Embedding, Record
 
 PIECE_IMAGES = 32
 PIECE_BYTES = 8 * 2**20
 PIECES_IN_FLIGHT = 4
 SLOW_SECONDS = 0.1  # the longest that a live source is given to fill a piece
 
+AnyRecord = Record | BoxRecord | Embedding
 
-class Piece[Answer: (Record, BoxRecord)](msgspec.Struct):
+
+class Piece[Answer: AnyRecord](msgspec.Struct):
     """One request, and what it takes to turn its response into records."""
 
     method: str
-    request: pb.ClassifyRequest | pb.LocateRequest
+    request: pb.ClassifyRequest | pb.EmbedRequest | pb.LocateRequest
     unpack: Callable[[str, Any], Answer]
     sources: list[str] = []
     # An image that can't be read goes as an empty one, so that its record too names the version and protocol.
@@ -37,7 +39,7 @@ class Piece[Answer: (Record, BoxRecord)](msgspec.Struct):
         self.request.images.append(content)
         self.size += len(content)
 
-    def records(self, response: pb.ClassifyResponse | pb.LocateResponse) -> list[Answer]:
+    def records(self, response: pb.ClassifyResponse | pb.EmbedResponse | pb.LocateResponse) -> list[Answer]:
         records = [self.unpack(*each) for each in zip(self.sources, response.results, strict=True)]
         for place, error in self.unreadable.items():
             records[place].error = error
@@ -58,6 +60,18 @@ def to_classify(
     return _pieces(images, empty, live and not isinstance(images, Sized))
 
 
+def to_embed(
+    model: str, images: Images, tta: str | None, scales: Sequence[int]
+) -> Iterator[Piece[Embedding]]:
+    def empty() -> Piece[Embedding]:
+        return Piece(
+            "Embed", pb.EmbedRequest(model=model, tta=tta or "", scales=scales), wire.unpack_embedding
+        )
+
+    _check_positive("scales", *scales)
+    return _pieces(images, empty, live=False)
+
+
 def to_locate(
     model: str, images: Images, top: int | None, threshold: float | None, scales: Sequence[int]
 ) -> Iterator[Piece[BoxRecord]]:
@@ -76,7 +90,7 @@ def score_map_request(model: str, image: ImageLike, scale: int | None, top: int 
     return pb.ScoreMapRequest(model=model, image=encoded(image), scale=scale or 0, top=top or 0)
 
 
-def _pieces[Answer: (Record, BoxRecord)](
+def _pieces[Answer: AnyRecord](
     images: Images, empty: Callable[[], Piece[Answer]], live: bool
 ) -> Iterator[Piece[Answer]]:
     """Read images into pieces, each only when it is due.

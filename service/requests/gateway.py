@@ -86,23 +86,34 @@ class Gateway:
         ensemble: Ensemble = await self._ask(Resolve(reference))
         return ensemble
 
+    async def versions(self) -> list[Summary]:
+        """Those that callers can reach."""
+        summaries: list[Summary] = await self._ask(ListVersions())
+        return summaries
+
     async def models(self) -> list[ModelSummary]:
         return [
             ModelSummary(str(each), each.network, _aliases(each), not each.trained)
-            for each in await self._ask(ListVersions())
+            for each in await self.versions()
         ]
 
     async def describe(self, reference: str) -> ModelDescription:
         (version,) = (await self.resolve(one_model(reference, "be described"))).versions
-        manifest = version.manifest
+        manifest, steps = version.manifest, version.manifest.preprocessing
         return ModelDescription(
             model=str(version),
             network=manifest.network,
             labels=list(manifest.labels),
             protocols=protocols.suitable(manifest),
             default_protocol=manifest.default_protocol,
-            resize=manifest.preprocessing.resize,
-            crop=manifest.preprocessing.crop,
+            resize=steps.resize,
+            resize_width=steps.resize_size[1],
+            crop=steps.crop,
+            crop_width=steps.crop_size[1],
+            fit=steps.fit,
+            interpolation=steps.interpolation,
+            colours=steps.colours,
+            activation=manifest.activation,
             scales=list(manifest.scales),
             origin=manifest.origin.kind,
             licence=manifest.origin.licence or "",

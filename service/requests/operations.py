@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from cnnreg.errors import CnnregError, InputError, UsageError
-from cnnreg.records import BoxRecord, Prediction, Record, ScoreMap
+from cnnreg.records import BoxRecord, Embedding, Prediction, Record, ScoreMap
 from cnnreg.registry import Version
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.backend import Network
@@ -69,8 +69,8 @@ class Operation[ModelT: Model, Outcome](msgspec.Struct, frozen=True):
             [one_model(reference, cls.one_model_only)] if cls.one_model_only else member_references(reference)
         )
 
-    def for_loading(self, members: int) -> Operation[ModelT, Outcome]:
-        """Itself with only the fields that `load` needs, so that requests which differ in others share."""
+    def for_loading(self, members: int) -> Operation[ModelT, Any]:
+        """The operation that loads its models, with only the fields needed, so that requests share them."""
         return type(self)()
 
     def load(self, engine: Engine, version: Version, files: Files) -> ModelT:
@@ -93,6 +93,7 @@ class Scores(NamedTuple):
     scores: list[float]
     probabilities: Floats | None
     features: Floats | None
+    unfamiliar: bool | None = None  # none if the version can't tell
 
 
 class Classify(Operation[VotingModel, Scores], frozen=True):
@@ -118,6 +119,11 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
         return Classify(tta, self.scales, 1, self.probabilities and not tta, self.features, self.cropped)
 
     def load(self, engine: Engine, version: Version, files: Files) -> VotingModel:
+        if not (version.manifest.labels or self.features):
+            raise UsageError(
+                f"{version} is a backbone without classes: ask for its features, "
+                f"or give it classes with `cnnreg train --from {version} --freeze`"
+            )
         if self.cropped:
             protocol = protocols.as_cropped(version.manifest)
         else:
@@ -134,17 +140,18 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
         vectors = [name for name in ("probabilities", "features") if getattr(self, name)]
         voting = Voting(models, images.sizes, self.top, vectors)
         for model in models if self.cropped else ():
-            side = model.version.manifest.preprocessing.crop
+            tall, wide = model.version.manifest.preprocessing.crop_size
             for row, (height, width) in enumerate(images.sizes.tolist()):
-                if not height == width == side:
-                    wanted = f"{model.version} takes crops of {side}×{side} pixels"
+                if (height, width) != (tall, wide):
+                    wanted = f"{model.version} takes crops of {wide}×{tall} pixels"
                     voting.refused.setdefault(row, InputError(f"{wanted}, not {width}×{height}"))
         return voting
 
     def outcomes(self, columns: Mapping[str, Array]) -> list[Scores]:
         listed = (columns[name].tolist() for name in ("views", "classes", "scores"))
         vectors = (columns.get(name, repeat(None)) for name in ("probabilities", "features"))
-        return list(map(Scores, *listed, *vectors, strict=False))
+        unfamiliar = columns["unfamiliar"].tolist() if "unfamiliar" in columns else repeat(None)
+        return list(map(Scores, *listed, *vectors, unfamiliar, strict=False))
 
     @staticmethod
     def record(source: str, model: ModelInfo, outcome: Scores | CnnregError) -> Record:
@@ -152,7 +159,36 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
             return Record(source, model.name, model.method, error=str(outcome), untrained=model.untrained)
         labels = map(model.labels.__getitem__, outcome.classes)
         top = list(map(Prediction, outcome.classes, labels, outcome.scores, strict=True))
-        return Record(source, model.name, model.method, outcome.views, top, untrained=model.untrained)
+        unfamiliar = outcome.unfamiliar or msgspec.UNSET
+        return Record(source, model.name, model.method, outcome.views, top, None, model.untrained, unfamiliar)
+
+
+class Features(NamedTuple):
+    views: int
+    features: Floats
+
+
+class Embed(Operation[VotingModel, Features], frozen=True):
+    """What the network's last layer reads, averaged over a protocol's views."""
+
+    one_model_only = "embed images"
+    tta: str | None = None
+    scales: tuple[int, ...] = ()
+
+    def for_loading(self, members: int) -> Classify:
+        return Classify(self.tta, self.scales, features=True).for_loading(members)
+
+    def reducer(self, models: Sequence[VotingModel], images: ImageBatch) -> Reducer:
+        return Voting(models, images.sizes, 1, ["features"])
+
+    def outcomes(self, columns: Mapping[str, Array]) -> list[Features]:
+        return list(map(Features, columns["views"].tolist(), columns["features"], strict=True))
+
+    @staticmethod
+    def record(source: str, model: ModelInfo, outcome: Features | CnnregError) -> Embedding:
+        if isinstance(outcome, CnnregError):
+            return Embedding(source, model.name, model.method, error=str(outcome), untrained=model.untrained)
+        return Embedding(source, model.name, model.method, *outcome, untrained=model.untrained)
 
 
 class MapScores(Operation[MapModel, ScoreMap], frozen=True):

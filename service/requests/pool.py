@@ -15,7 +15,7 @@ from cnnreg.service.inference.backend import OutOfMemoryError
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.requests import metrics
 from cnnreg.service.requests.ensemble import describe
-from cnnreg.service.requests.operations import AnyOperation, Model
+from cnnreg.service.requests.operations import AnyOperation, Classify, Embed, Model
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,11 @@ class ModelPool:
         self._retry_at: dict[tuple[str, Route], float] = {}  # infinite during a swap
         threading.Thread(target=self._follow, name="follow", daemon=True).start()
 
-    def pin(self, reference: str, operation: AnyOperation) -> None:
-        """Load it, and never unload it to make room."""
+    def pin(self, reference: str, operation: AnyOperation | None = None) -> None:
+        """Load it, by default for its usual calls, and never unload it to make room."""
+        if operation is None:
+            has_classes = self.route(reference).stable.manifest.labels
+            operation = (Classify() if has_classes else Embed()).for_loading(1)
         self._pinned.add((reference, operation))
         self.get(reference, operation)
 

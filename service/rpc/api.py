@@ -13,7 +13,7 @@ from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos import classifier_pb2_grpc
 from cnnreg.service.locating.model import Selection
 from cnnreg.service.requests.gateway import Gateway
-from cnnreg.service.requests.operations import DEFAULT_TOP, Classify, Locate, MapScores
+from cnnreg.service.requests.operations import DEFAULT_TOP, Classify, Embed, Locate, MapScores
 from cnnreg.service.rpc.calls import Context, Reported, in_order
 
 NAME = pb.DESCRIPTOR.services_by_name["Classifier"].full_name
@@ -38,6 +38,16 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
         async with Reported(context, "ClassifyStream"), aclosing(responses):
             async for response in responses:
                 yield response
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with Reported(context, "Embed"):
+            operation = Embed(request.tta or None, tuple(request.scales))
+            answers = await self._gateway.run(
+                request.model, operation, request.images[:], context.time_remaining()
+            )
+            return pb.EmbedResponse(
+                results=[wire.pack_embedding(Embed.record("", *each)) for each in answers]
+            )
 
     async def ScoreMap(self, request: pb.ScoreMapRequest, context: Context) -> pb.ScoreMapResponse:
         async with Reported(context, "ScoreMap"):

@@ -14,7 +14,6 @@ from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.requests.metrics import DECODER_FALLBACKS, EngineMetrics
-from cnnreg.service.requests.operations import Classify
 from cnnreg.service.requests.pool import ModelPool
 from cnnreg.service.requests.worker import Worker
 from cnnreg.service.rpc.control import Started, SupervisorLine
@@ -55,7 +54,7 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
     watchdog = asyncio.create_task(watch())
     for reference in settings.references:
         try:
-            await asyncio.to_thread(pool.pin, reference, Classify().for_loading(1))
+            await asyncio.to_thread(pool.pin, reference)
         except CnnregError as error:
             if not settings.restarted:
                 raise

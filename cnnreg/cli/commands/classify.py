@@ -74,5 +74,7 @@ def _print_record(record: Record) -> None:
     model = f"{record.model}, UNTRAINED" if record.untrained else record.model
     views = "1 view" if record.views == 1 else f"{record.views} views"
     click.echo(f"{printable(record.source)}  ({model}, {record.tta}, {views})")
+    if record.unfamiliar:
+        click.echo("  UNFAMILIAR: unlike the images that this version was trained on")
     for prediction in record.top:
         click.echo(f"  {prediction.probability:6.1%}  {printable(prediction.label)}")
