@@ -3,7 +3,7 @@ PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I. cnnreg/protos/*.proto
 
-.PHONY: run test test-integration test-slow lint protos bench
+.PHONY: run test test-integration test-slow lint protos client bench
 
 # Export ResNet-50, serve it, and classify IMAGES (else a sample photo) through gRPC.
 run: .venv/installed
@@ -30,6 +30,10 @@ lint: .venv/installed
 protos: .venv/installed
 	$(PROTOC) --python_out=. --grpc_python_out=. --mypy_out=quiet:. --mypy_grpc_out=quiet:.
 
+# dist/cnnreg_client-*.whl. It needs nothing that is in .venv.
+client:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist ./deploy/client
+
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.width
@@ -37,5 +41,5 @@ bench: .venv/installed
 # A .venv of another Python is emptied, as its packages and its links to the interpreter would stay.
 .venv/installed: .python-version pyproject.toml constraints.txt
 	$(BIN)/python -m pip --version 2>/dev/null | grep -qF '(python $(PYTHON_VERSION))' || $(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,postgres,s3,ray]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,hub,postgres,s3,ray]'
 	touch $@

@@ -52,6 +52,7 @@ x-service: &service
 services:
   secrets:
     <<: *cnnreg
+    build: {context: ., target: cpu}
     entrypoint: [sh, /opt/cnnreg/make-secrets.sh, /secrets/database, /secrets/s3, /secrets/service]
     environment:
       TLS_NAMES: ${CNNREG_TLS_NAMES:-}
@@ -125,6 +126,7 @@ services:
 
   service:
     <<: *service
+    build: {context: ., target: cpu}
     profiles: ["", cpu] # "" is the profile when none is chosen
 
   service-gpu:

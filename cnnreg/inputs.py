@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from cnnreg.errors import CnnregError, InputError
-from cnnreg.images import MAX_BYTES, encode_losslessly
-from cnnreg.images.limits import check_length
+from cnnreg.images.encoding import encode_losslessly
+from cnnreg.images.limits import MAX_BYTES, check_length
 
 ImageLike = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | io.IOBase | Image.Image | NDArray[np.uint8]

@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -17,6 +18,13 @@ pytest_plugins = ["tests.servers"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say in one line what was left out, and why."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        terminalreporter.line("Left out: " + "; ".join(f"{n} as {why}" for why, n in reasons.most_common()))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,6 +57,10 @@ def main() -> None:
         signal.signal(signal.SIGALRM, lambda *_: os._exit(INTERRUPTED))
         atexit.register(signal.alarm, 0)
         sys.exit(INTERRUPTED)
+    except ModuleNotFoundError as error:
+        if error.name not in ("matplotlib", "pyarrow", "torch"):
+            raise
+        sys.exit(f"Error: this needs {error.name}, which the CPU serving image lacks; use the full image")
     except (CnnregError, OSError) as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(error.exit_code if isinstance(error, CnnregError) else 1)
