@@ -88,19 +88,19 @@ _PAPER_SCALES = {
 
 
 def _entry(
+    data_set: DataSet,
     name: str,
     family: str,
     parameters: int,
     preprocessing: Preprocessing,
     defaults: Mapping[str, str] | None = None,
 ) -> Entry:
-    crop = preprocessing.crop
-    data_set: DataSet
     # Where the paper tests at one scale, `multi-scale` stays near the scale of training.
-    if preprocessing.resize == 256:
-        data_set, scales = "imagenet", _PAPER_SCALES.get(family, (crop, 256, 288))
+    crop = preprocessing.crop
+    if data_set == "imagenet":
+        scales = _PAPER_SCALES.get(family, (crop, 256, 288))
     else:
-        data_set, scales = "mnist" if len(preprocessing.mean) == 1 else "cifar10", (crop, crop + 4, crop + 8)
+        scales = (crop, crop + 4, crop + 8)
     return Entry(name, family, _PAPERS[family], parameters, data_set, preprocessing, scales, defaults or {})
 
 
@@ -111,43 +111,43 @@ _CIFAR_PARAMETERS = {20: 269_722, 32: 464_154, 44: 658_586, 56: 853_018, 110: 1_
 CATALOGUE = {
     entry.name: entry
     for entry in (
-        _entry("lenet", "lenet", 81_194, _mnist(32)),
-        _entry("lenet5", "lenet", 61_706, _mnist(32)),
-        _entry("alexnet", "alexnet", 61_100_840, _STANDARD),
-        _entry("alexnet-2012", "alexnet", 60_965_224, _levels(227)),
-        _entry("maxout-mnist", "maxout", 418_714, _mnist(28)),
-        _entry("maxout-cifar", "maxout", 16_247_830, _CIFAR),
-        _entry("nin", "nin", 7_595_176, _STANDARD),
-        _entry("nin-cifar", "nin", 966_986, _CIFAR),
-        _entry("overfeat-fast", "overfeat", 145_920_872, _imagenet(231)),
-        _entry("overfeat-accurate", "overfeat", 144_656_488, _imagenet(221)),
-        _entry("zfnet", "zfnet", 62_357_608, _levels(224)),
-        _entry("vgg11", "vgg", 132_863_336, _STANDARD),
-        _entry("vgg11-lrn", "vgg", 132_863_336, _levels(224)),
-        _entry("vgg13", "vgg", 133_047_848, _STANDARD),
-        _entry("vgg16c", "vgg", 133_638_952, _STANDARD),
-        _entry("vgg16", "vgg", 138_357_544, _STANDARD),
-        _entry("vgg19", "vgg", 143_667_240, _STANDARD),
-        _entry("vgg11-bn", "vgg", 132_868_840, _STANDARD),
-        _entry("vgg13-bn", "vgg", 133_053_736, _STANDARD),
-        _entry("vgg16-bn", "vgg", 138_365_992, _STANDARD),
-        _entry("vgg19-bn", "vgg", 143_678_248, _STANDARD),
-        _entry("googlenet", "googlenet", 6_624_904, _SYMMETRIC),
-        _entry("googlenet-2014", "googlenet", 6_998_552, _levels(224)),
-        _entry("bn-inception", "bn_inception", 11_285_224, _STANDARD),
-        _entry("resnet18", "resnet", 11_689_512, _STANDARD, _BASIC),
-        _entry("resnet34", "resnet", 21_797_672, _STANDARD, _BASIC),
-        _entry("resnet50", "resnet", 25_557_032, _STANDARD, _BOTTLENECK),
-        _entry("resnet101", "resnet", 44_549_160, _STANDARD, _BOTTLENECK),
-        _entry("resnet152", "resnet", 60_192_808, _STANDARD, _BOTTLENECK),
-        _entry("plain18", "resnet", 11_515_688, _STANDARD),
-        _entry("plain34", "resnet", 21_623_848, _STANDARD),
+        _entry("mnist", "lenet", "lenet", 81_194, _mnist(32)),
+        _entry("mnist", "lenet5", "lenet", 61_706, _mnist(32)),
+        _entry("imagenet", "alexnet", "alexnet", 61_100_840, _STANDARD),
+        _entry("imagenet", "alexnet-2012", "alexnet", 60_965_224, _levels(227)),
+        _entry("mnist", "maxout-mnist", "maxout", 418_714, _mnist(28)),
+        _entry("cifar10", "maxout-cifar", "maxout", 16_247_830, _CIFAR),
+        _entry("imagenet", "nin", "nin", 7_595_176, _STANDARD),
+        _entry("cifar10", "nin-cifar", "nin", 966_986, _CIFAR),
+        _entry("imagenet", "overfeat-fast", "overfeat", 145_920_872, _imagenet(231)),
+        _entry("imagenet", "overfeat-accurate", "overfeat", 144_656_488, _imagenet(221)),
+        _entry("imagenet", "zfnet", "zfnet", 62_357_608, _levels(224)),
+        _entry("imagenet", "vgg11", "vgg", 132_863_336, _STANDARD),
+        _entry("imagenet", "vgg11-lrn", "vgg", 132_863_336, _levels(224)),
+        _entry("imagenet", "vgg13", "vgg", 133_047_848, _STANDARD),
+        _entry("imagenet", "vgg16c", "vgg", 133_638_952, _STANDARD),
+        _entry("imagenet", "vgg16", "vgg", 138_357_544, _STANDARD),
+        _entry("imagenet", "vgg19", "vgg", 143_667_240, _STANDARD),
+        _entry("imagenet", "vgg11-bn", "vgg", 132_868_840, _STANDARD),
+        _entry("imagenet", "vgg13-bn", "vgg", 133_053_736, _STANDARD),
+        _entry("imagenet", "vgg16-bn", "vgg", 138_365_992, _STANDARD),
+        _entry("imagenet", "vgg19-bn", "vgg", 143_678_248, _STANDARD),
+        _entry("imagenet", "googlenet", "googlenet", 6_624_904, _SYMMETRIC),
+        _entry("imagenet", "googlenet-2014", "googlenet", 6_998_552, _levels(224)),
+        _entry("imagenet", "bn-inception", "bn_inception", 11_285_224, _STANDARD),
+        _entry("imagenet", "resnet18", "resnet", 11_689_512, _STANDARD, _BASIC),
+        _entry("imagenet", "resnet34", "resnet", 21_797_672, _STANDARD, _BASIC),
+        _entry("imagenet", "resnet50", "resnet", 25_557_032, _STANDARD, _BOTTLENECK),
+        _entry("imagenet", "resnet101", "resnet", 44_549_160, _STANDARD, _BOTTLENECK),
+        _entry("imagenet", "resnet152", "resnet", 60_192_808, _STANDARD, _BOTTLENECK),
+        _entry("imagenet", "plain18", "resnet", 11_515_688, _STANDARD),
+        _entry("imagenet", "plain34", "resnet", 21_623_848, _STANDARD),
         *(
-            _entry(f"resnet{depth}-cifar", "resnet", parameters, _CIFAR, {"shortcut": "A"})
+            _entry("cifar10", f"resnet{depth}-cifar", "resnet", parameters, _CIFAR, {"shortcut": "A"})
             for depth, parameters in _CIFAR_PARAMETERS.items()
         ),
         *(
-            _entry(f"plain{depth}-cifar", "resnet", _CIFAR_PARAMETERS[depth], _CIFAR)
+            _entry("cifar10", f"plain{depth}-cifar", "resnet", _CIFAR_PARAMETERS[depth], _CIFAR)
             for depth in (20, 32, 44, 56, 110)
         ),
     )

@@ -1,7 +1,7 @@
 """From a torch network to a registered version, and back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import onnx
@@ -21,6 +21,8 @@ from cnnreg.errors import ConflictError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, WEIGHTS, Manifest
 
+Extend = Callable[[onnx.ModelProto], None]
+
 
 @torch.no_grad()
 def register_network(
@@ -29,25 +31,27 @@ def register_network(
     network: Network,
     manifest: Manifest,
     extra_files: Mapping[str, Path] | None = None,
+    extend: Extend | None = None,
 ) -> Version:
     """Write a network's graphs, check them against torch, and register them with its weights.
 
     The manifest's mean, std and grids are set from the network, which is left as it was.
+    `extend` may add outputs to each graph before it is written.
     """
     network = _for_export(network)
     step, crop = network.preprocess, manifest.preprocessing.crop
     manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, mean=step.mean, std=step.std))
 
     with scratch_folder() as folder:
-        _write_fixed(folder / CLASSIFIER, network, crop)
+        _write_fixed(folder / CLASSIFIER, network, crop, extend)
         if isinstance(step, Whiten):
             manifest = replace(manifest, scales=())
         else:
             form = convolutional(network, crop)
             manifest = replace(manifest, score_grid=form.score_grid, class_grid=form.class_grid)
-            _write_convolutional(folder / CONVOLUTIONAL, network, crop)
+            _write_convolutional(folder / CONVOLUTIONAL, network, crop, extend)
             if lookup(manifest.network).family == "overfeat":
-                _write_offset(folder / OFFSET, network, crop)
+                _write_offset(folder / OFFSET, network, crop, extend)
         save_weights(network, manifest.network, folder / WEIGHTS)
         files = {path.name: path for path in sorted(folder.iterdir())}
         return registry.register(name, manifest, {**files, **(extra_files or {})})
@@ -70,26 +74,30 @@ def _for_export(network: Network) -> Network:
     return network
 
 
-def _write_fixed(path: Path, network: Network, crop: int) -> None:
-    onnx.save(fixed_graph(network, crop), path)
+def _write_fixed(path: Path, network: Network, crop: int, extend: Extend | None) -> None:
+    _save(fixed_graph(network, crop), path, extend)
     Check(path, network).against(_fixed_outputs, 2, crop, crop)
 
 
-def _write_convolutional(path: Path, network: Network, crop: int) -> None:
-    onnx.save(convolutional_graph(convolutional(network, crop)), path)
+def _write_convolutional(path: Path, network: Network, crop: int, extend: Extend | None) -> None:
+    _save(convolutional_graph(convolutional(network, crop)), path, extend)
     check = Check(path, network)
     check.against(_fixed_outputs, 1, crop, crop)
     check.against(lambda network, images: convolutional(network, crop)(images), 1, *_larger(crop))
 
 
-def _write_offset(path: Path, network: Network, crop: int) -> None:
+def _write_offset(path: Path, network: Network, crop: int, extend: Extend | None) -> None:
     def outputs(network: Network, images: Tensor) -> Outputs:
         return with_offset_pooling(convolutional(network, crop))(images)
 
-    graph = convolutional_graph(with_offset_pooling(convolutional(network, crop)), score_map_only=True)
-    onnx.save(graph, path)
-    del graph  # half a gigabyte
+    _save(convolutional_graph(with_offset_pooling(convolutional(network, crop)), logits=False), path, extend)
     Check(path, network).against(outputs, 1, *_larger(crop))
+
+
+def _save(graph: onnx.ModelProto, path: Path, extend: Extend | None) -> None:
+    if extend:
+        extend(graph)
+    onnx.save(graph, path)
 
 
 def _fixed_outputs(network: Network, images: Tensor) -> Outputs:

@@ -39,17 +39,17 @@ def fixed_graph(network: Network, crop: int) -> onnx.ModelProto:
     return graph.finish(logits=(logits, [classes]), features=(features, [width]))
 
 
-def convolutional_graph(form: Convolutional, score_map_only: bool = False) -> onnx.ModelProto:
+def convolutional_graph(form: Convolutional, logits: bool = True) -> onnx.ModelProto:
     graph = Graph(("height", "width"))
     scores = graph.layers(form.layers, graph.preprocess(form.preprocess))
     classes, width = _weight(form.layers[form.output_name]).shape[:2]
     outputs: dict[str, tuple[str, Shape]] = {"score_map": (scores, [classes, "rows", "columns"])}
-    if not score_map_only:
+    if logits:
         outputs["logits"] = graph.spatial_mean("mean_scores", scores), [classes]
-        outputs["features"] = graph.spatial_mean("mean_features", graph.inputs[form.output_name]), [width]
-        if form.pool_name:
-            maps = graph.layers(form.after_pool, graph.inputs[form.pool_name])
-            outputs["class_maps"] = maps, [classes, "map_rows", "map_columns"]
+    outputs["features"] = graph.spatial_mean("mean_features", graph.inputs[form.output_name]), [width]
+    if form.pool_name:
+        maps = graph.layers(form.after_pool, graph.inputs[form.pool_name])
+        outputs["class_maps"] = maps, [classes, "map_rows", "map_columns"]
     return graph.finish(**outputs)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cnnreg.converters.boxes.lessons import BACKGROUND, Lessons
+from cnnreg.converters.boxes.feature_cache import BACKGROUND, FeatureCache
 from cnnreg.converters.boxes.network import BoxHead
 from cnnreg.errors import CnnregError
 
@@ -20,20 +20,20 @@ NEGATIVES_PER_POSITIVE = 3
 FEWEST_NEGATIVES = 16
 
 
-def usual_epochs(lessons: Lessons) -> int:
-    return max(EPOCHS, FEWEST_STEPS // lessons.batch_count(BATCH_SIZE))
+def usual_epochs(cache: FeatureCache) -> int:
+    return max(EPOCHS, FEWEST_STEPS // cache.batch_count(BATCH_SIZE))
 
 
 def fit(
     head: BoxHead,
-    lessons: Lessons,
+    cache: FeatureCache,
     epochs: int,
     seed: int,
     device: torch.device,
     remark: Callable[[str], None],
 ) -> None:
     """Leaves the head on the CPU, in eval mode."""
-    random, steps = np.random.default_rng(seed), lessons.batch_count(BATCH_SIZE)
+    random, steps = np.random.default_rng(seed), cache.batch_count(BATCH_SIZE)
     head.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -41,7 +41,7 @@ def fit(
     )
     for epoch in range(1, epochs + 1):
         totals = torch.zeros(2, device=device)
-        for batch in lessons.batches(BATCH_SIZE, random):
+        for batch in cache.batches(BATCH_SIZE, random):
             features, objects, extents = (torch.from_numpy(part).to(device) for part in batch)
             logits, predicted = head(features.float().permute(0, 3, 1, 2))
             losses = torch.stack([class_loss(logits, objects.long()), box_loss(predicted, extents, objects)])

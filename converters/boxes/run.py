@@ -12,8 +12,8 @@ import onnx
 import torch
 from msgspec.structs import replace
 
+from cnnreg.converters.boxes.feature_cache import FeatureCache
 from cnnreg.converters.boxes.fitting import fit, usual_epochs
-from cnnreg.converters.boxes.lessons import Lessons
 from cnnreg.converters.boxes.network import Backbone, BoxHead
 from cnnreg.converters.checks import Check
 from cnnreg.converters.convert import load_network
@@ -83,13 +83,13 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
             raise UsageError("a box head trains in one process; run it without torchrun")
         remark(f"Computing the features of {len(examples)} images at scales {scales}, on {world.device}")
         onnx.save(backbone.trunk_graph(), graph := scratch / BOXES)
-        lessons, grid = Lessons(store), backbone.features.grid
-        learnt = _collect(lessons, examples, graph, grid, scales, str(world.device), job.detect, remark)
+        cache, grid = FeatureCache(store), backbone.features.grid
+        learnt = _collect(cache, examples, graph, grid, scales, str(world.device), job.detect, remark)
 
         torch.manual_seed(job.seed)
         head = BoxHead(backbone.features.channels, len(labels) if job.detect else 1)
-        epochs = job.epochs or usual_epochs(lessons)
-        fit(head, lessons, epochs, job.seed, world.device, remark)
+        epochs = job.epochs or usual_epochs(cache)
+        fit(head, cache, epochs, job.seed, world.device, remark)
         with torch.no_grad():
             onnx.save(backbone.graph(head, scores=not job.detect), graph)
         Check(graph, network).against(
@@ -133,7 +133,7 @@ def _labels(scenes: Sequence[Scene], manifest: Manifest, detect: bool) -> tuple[
 
 
 def _collect(
-    lessons: Lessons,
+    cache: FeatureCache,
     examples: Sequence[Example],
     trunk: Path,
     grid: Grid,
@@ -161,7 +161,7 @@ def _collect(
                 continue
             learnt.append(example)
             for sheet in outcome["features"]:
-                lessons.add(sheet, example.classes if detect else [0] * len(example.classes), example.boxes)
+                cache.add(sheet, example.classes if detect else [0] * len(example.classes), example.boxes)
     if not any(example.classes for example in learnt):
         raise InputError("no image that has a box can be read")
     return learnt

@@ -1,16 +1,20 @@
 """He et al. 2015: the residual networks for ImageNet and CIFAR-10, and their plain twins."""
 
+from itertools import pairwise
+
 from torch import nn
 
+from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.networks.layers import PaddedShortcut, Residual, named, relu
 from cnnreg.converters.networks.network import Network
 
-_IMAGENET_BLOCKS = {
-    18: (2, 2, 2, 2),
-    34: (3, 4, 6, 3),
-    50: (3, 4, 6, 3),
-    101: (3, 4, 23, 3),
-    152: (3, 8, 36, 3),
+# Blocks in each stage. Three stages make a CIFAR network, whose depth is 6n + 2.
+_BLOCKS = {
+    **dict.fromkeys(("resnet18", "plain18"), (2, 2, 2, 2)),
+    **dict.fromkeys(("resnet34", "plain34", "resnet50"), (3, 4, 6, 3)),
+    "resnet101": (3, 4, 23, 3),
+    "resnet152": (3, 8, 36, 3),
+    **{f"{kind}{6 * n + 2}-cifar": (n, n, n) for kind in ("resnet", "plain") for n in (3, 5, 7, 9, 18, 200)},
 }
 
 Convolution = tuple[int, int, int]  # outputs, kernel, stride
@@ -18,22 +22,20 @@ Convolution = tuple[int, int, int]  # outputs, kernel, stride
 
 def build(name: str, classes: int, shortcut: str | None = None, stride_on: str | None = None) -> Network:
     """Without `shortcut` the network is plain; with `stride_on` its blocks are bottlenecks."""
-    depth = int("".join(filter(str.isdigit, name)))
-    cifar = name.endswith("-cifar")
-    inputs, kernel, stride = (16, 3, 1) if cifar else (64, 7, 2)
-    counts = ((depth - 2) // 6,) * 3 if cifar else _IMAGENET_BLOCKS[depth]
-    widths = [inputs * 2**stage for stage in range(len(counts))]
+    if lookup(name).data_set == "imagenet":
+        inputs, stages = 64, _conv_bn(1, 3, (64, 7, 2)) | {"relu": relu(), "maxpool": nn.MaxPool2d(3, 2, 1)}
+    else:
+        inputs, stages = 16, _conv_bn(1, 3, (16, 3, 1)) | {"relu": relu()}
 
-    stages = {**_conv_bn(1, 3, (inputs, kernel, stride)), "relu": relu()}
-    if not cifar:
-        stages["maxpool"] = nn.MaxPool2d(3, 2, 1)
-    for number, (width, count) in enumerate(zip(widths, counts, strict=True), start=1):
+    width = inputs
+    for number, count in enumerate(_BLOCKS[name], start=1):
         stages[f"layer{number}"] = stage = nn.Sequential()
         for index in range(count):
             stride = 2 if number > 1 and index == 0 else 1
             convolutions = _bottleneck(width, stride, stride_on) if stride_on else _basic(width, stride)
             stage.append(_block(inputs, convolutions, stride, shortcut))
             inputs = convolutions[-1][0]
+        width *= 2
     head = {"avgpool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(inputs, classes)}
     return Network(stages | head)
 
@@ -49,15 +51,14 @@ def _bottleneck(width: int, stride: int, stride_on: str) -> list[Convolution]:
 
 
 def _block(inputs: int, convolutions: list[Convolution], stride: int, shortcut: str | None) -> nn.Module:
-    branch: dict[str, nn.Module] = {}
-    outputs = inputs
-    for number, convolution in enumerate(convolutions, start=1):
-        branch |= {**_conv_bn(number, outputs, convolution), f"relu{number}": relu()}
-        outputs = convolution[0]
+    """Convolutions with a ReLU between each two. The last ReLU follows the shortcut's addition, if any."""
+    branch = _conv_bn(1, inputs, convolutions[0])
+    for number, ((outputs, _, _), convolution) in enumerate(pairwise(convolutions), start=1):
+        branch[f"relu{number}"] = relu()
+        branch |= _conv_bn(number + 1, outputs, convolution)
     if shortcut is None:
-        return named(**branch)
-    branch.popitem()  # the last ReLU comes after the addition
-    return Residual(branch, _shortcut(shortcut, inputs, outputs, stride))
+        return named(**branch, **{f"relu{len(convolutions)}": relu()})
+    return Residual(branch, _shortcut(shortcut, inputs, convolutions[-1][0], stride))
 
 
 def _shortcut(option: str, inputs: int, outputs: int, stride: int) -> nn.Module:

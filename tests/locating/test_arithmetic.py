@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou
 
+from cnnreg.converters.boxes.feature_cache import targets
 from cnnreg.converters.boxes.fitting import FEWEST_NEGATIVES, class_loss
-from cnnreg.converters.boxes.lessons import targets
 from cnnreg.records import Box
 from cnnreg.service.inference.views import Size
 from cnnreg.service.locating.boxes import Found, overlap

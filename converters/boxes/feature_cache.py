@@ -24,8 +24,8 @@ class Batch(NamedTuple):
     extents: NDArray[np.float32]
 
 
-class Lessons:
-    """Kept in a scratch file, since a photo's features take about a megabyte."""
+class FeatureCache:
+    """Features and targets, kept in a scratch file since a photo's take about a megabyte."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -41,9 +41,9 @@ class Lessons:
             ("extents", "f4", (*cells, 4)),
         ]
         features = sheet.values.transpose(1, 2, 0).clip(-_HALF_LIMIT, _HALF_LIMIT)
-        lesson = np.array((features, objects.reshape(cells), extents.reshape(*cells, 4)), fields)
-        self._offsets[lesson.dtype].append(self._file.seek(0, os.SEEK_END))
-        self._file.write(lesson.tobytes())
+        example = np.array((features, objects.reshape(cells), extents.reshape(*cells, 4)), fields)
+        self._offsets[example.dtype].append(self._file.seek(0, os.SEEK_END))
+        self._file.write(example.tobytes())
 
     def batch_count(self, size: int) -> int:
         return sum(-(-len(offsets) // size) for offsets in self._offsets.values())
@@ -58,8 +58,8 @@ class Lessons:
         for at in random.permutation(len(chunks)):
             kind, offsets = chunks[at]
             content = b"".join(self._read(offset, kind.itemsize) for offset in offsets.tolist())
-            lessons = np.frombuffer(content, kind)
-            yield Batch(*(lessons[name].copy() for name in Batch._fields))
+            examples = np.frombuffer(content, kind)
+            yield Batch(*(examples[name].copy() for name in Batch._fields))
 
     def _read(self, offset: int, length: int) -> bytes:
         self._file.seek(offset)
