@@ -1,6 +1,5 @@
-"""An evaluation as one page: accuracy against cost, the commonest confusions, the worst mistakes."""
+"""An evaluation, or a comparison of two versions, as one page."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +12,15 @@ from PIL import Image
 from cnnreg.datasets import Sample
 from cnnreg.images import read_image
 from cnnreg.pages import figure_uri, image_uri, write_page
-from cnnreg.service.evaluation.results import Answers, Evaluation, Result
+from cnnreg.service.evaluation.gate import Comparison, Pairing
+from cnnreg.service.evaluation.measuring import Evaluation, Result
+from cnnreg.service.evaluation.trials import Answers, Mask
 
+_CLASSES = 25  # a page shows all classes up to this many, and otherwise this many of the worst
 _CONFUSIONS = 12
 _MISTAKES = 24
-_THUMBNAIL = 192
+_DIFFERENCES = 60  # of each kind
+_THUMBNAIL = 192  # pixels
 
 
 class _Confusion(NamedTuple):
@@ -27,25 +30,61 @@ class _Confusion(NamedTuple):
     out_of: int
 
 
-class _Mistake(NamedTuple):
+class _Answer(NamedTuple):
+    label: str
+    confidence: float
+    right: bool
+
+
+class _Example(NamedTuple):
     thumbnail: str
     file: str
     truth: str
-    guess: str
-    confidence: float
+    answers: list[_Answer]  # by model
+
+
+class _Gallery(NamedTuple):
+    examples: list[_Example]
+    out_of: int
+
+
+# A model's answers, and its labels.
+_Model = tuple[Answers, Sequence[str]]
 
 
 def write_report(evaluation: Evaluation, path: Path) -> None:
-    results = evaluation.results
-    best, answers = max(zip(results, evaluation.answers, strict=True), key=lambda pair: pair[0].top1)
+    best, answers = evaluation.best
+    model = answers, evaluation.versions[0].manifest.labels
+    whole = len(best.classes) <= _CLASSES
     write_page(
         path,
         Path(__file__).with_name("report.html"),
-        results=results,
+        results=evaluation.results,
         best=best,
-        chart=figure_uri(_accuracy_against_cost(results)),
-        confusions=_confusions(evaluation, answers),
-        mistakes=_mistakes(evaluation, answers),
+        chart=figure_uri(_accuracy_against_cost(evaluation.results)),
+        classes=best.classes if whole else best.worst(_CLASSES),
+        matrix=best.matrix() if whole else None,
+        confusions=_confusions(best),
+        mistakes=_gallery(evaluation.samples, [model], ~answers.right(), _MISTAKES).examples,
+    )
+
+
+def write_comparison(pairing: Pairing, comparison: Comparison, path: Path) -> None:
+    before, after = pairing.trial.answers
+    models = [(before, pairing.current.manifest.labels), (after, pairing.candidate.manifest.labels)]
+    fixed, broke = after.changes_from(before)
+    old, new = (np.array(labels)[answers.guesses[:, 0]] for answers, labels in models)
+    both_wrong = ~before.right() & ~after.right() & (old != new)
+    kinds = {"Broke": broke, "Fixed": fixed, "Wrong in different ways": both_wrong}
+    write_page(
+        path,
+        Path(__file__).with_name("comparison.html"),
+        found=comparison,
+        classes=comparison.worst(_CLASSES),
+        galleries={
+            title: _gallery(pairing.trial.samples, models, rows, _DIFFERENCES)
+            for title, rows in kinds.items()
+        },
     )
 
 
@@ -67,30 +106,35 @@ def _accuracy_against_cost(results: Sequence[Result]) -> Figure:
     return figure
 
 
-def _confusions(evaluation: Evaluation, answers: Answers) -> list[_Confusion]:
-    labels, classes = evaluation.versions[0].manifest.labels, evaluation.classes
-    wrong, sizes = ~answers.right(classes), np.bincount(classes)
-    pairs = Counter(zip(classes[wrong].tolist(), answers.guesses[wrong, 0].tolist(), strict=True))
-    return [
-        _Confusion(labels[truth], labels[guess], times, int(sizes[truth]))
-        for (truth, guess), times in pairs.most_common(_CONFUSIONS)
+def _confusions(result: Result) -> list[_Confusion]:
+    classes = {each.index: each for each in result.classes}
+    wrong = [
+        _Confusion(classes[truth].label, classes[guess].label, times, classes[truth].images)
+        for truth, guess, times in result.confusion
+        if truth != guess
     ]
+    return sorted(wrong, key=lambda each: -each.times)[:_CONFUSIONS]
 
 
-def _mistakes(evaluation: Evaluation, answers: Answers) -> list[_Mistake]:
-    """The wrong answers given with most confidence."""
-    labels, classes = evaluation.versions[0].manifest.labels, evaluation.classes
-    (wrong,) = (~answers.right(classes)).nonzero()
-    return [
-        _Mistake(
-            _thumbnail(evaluation.samples[row]),
-            Path(evaluation.samples[row].source).name,  # a page gets passed on, so it names no folders
-            labels[classes[row]],
-            labels[answers.guesses[row, 0]],
-            float(answers.confidence[row]),
+def _gallery(samples: Sequence[Sample], models: Sequence[_Model], among: Mask, most: int) -> _Gallery:
+    """Of some images, those on which the last model is most confident."""
+    (rows,), (last, labels) = among.nonzero(), models[-1]
+    examples = [
+        _Example(
+            _thumbnail(samples[row]),
+            Path(samples[row].source).name,  # a page gets passed on, so it names no folders
+            labels[last.truth[row]],
+            [_answer(model, row) for model in models],
         )
-        for row in wrong[np.argsort(-answers.confidence[wrong], kind="stable")[:_MISTAKES]]
+        for row in rows[np.argsort(-last.confidence[rows], kind="stable")[:most]]
     ]
+    return _Gallery(examples, len(rows))
+
+
+def _answer(model: _Model, row: int) -> _Answer:
+    answers, labels = model
+    guess = answers.guesses[row, 0]
+    return _Answer(labels[guess], float(answers.confidence[row]), guess == answers.truth[row])
 
 
 def _thumbnail(sample: Sample) -> str:

@@ -5,8 +5,11 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
+from sklearn import metrics
 
+from cnnreg.cli.main import cli
 from cnnreg.converters.quantization import quantize
 from cnnreg.datasets import open_dataset
 from cnnreg.datasets.seen import SEEN, save_seen
@@ -71,12 +74,48 @@ def test_figures_agree_with_classify(registry, data):
     assert results[1].fixed + results[1].broke > 0
 
 
+def test_figures_by_class_are_scikit_learns_on_classifys_records(registry, data):
+    for file in sorted((data / "cat").iterdir())[2:]:
+        file.unlink()
+    files = sorted(data.glob("*/*.png"))
+    with Classifier("tiny", registry=registry) as classifier:
+        tops = [record.top[0] for record in classifier.classify(files)]
+    truth, answers = [file.parent.name for file in files], [top.label for top in tops]
+    (result,) = evaluate(registry, "tiny", data).results
+    labels = [each.label for each in result.classes]
+    assert result.matrix() == metrics.confusion_matrix(truth, answers, labels=labels).tolist()
+    assert result.balanced_accuracy == pytest.approx(
+        metrics.recall_score(truth, answers, labels=sorted(set(truth)), average="macro")
+    )
+    for row in result.coverage:
+        assert row.coverage == np.mean([top.probability >= row.threshold for top in tops])
+
+
+def test_images_of_no_class_change_no_other_figure(registry, data, tmp_path):
+    (before,), remarks = evaluate(registry, "tiny", data).results, []
+    for seed, folder in enumerate([data / "_none", tmp_path / "others"], 100):
+        folder.mkdir()
+        picture(seed=seed).save(folder / "other.png")
+    (after,) = evaluate(registry, "tiny", data, no_class=tmp_path / "others", remark=remarks.append).results
+    assert (after.images, after.confusion) == (COUNT, before.confusion)
+    assert (before.no_class, after.no_class.images, after.no_class.unfamiliar) == (None, 2, None)
+    assert "can't flag" in remarks[-1]
+
+
 def test_two_versions_are_compared_on_the_same_images(registry, data):
     current, candidate = registry.resolve("tiny"), register_tiny(registry, seed=3)
     before, after = (hits(registry, str(version), data, "center") for version in (current, candidate))
     comparison = compare(registry, candidate, current, data)
     assert (comparison.fixed, comparison.broke) == (len(after - before), len(before - after)) != (0, 0)
     assert (comparison.candidate_top1, comparison.current_top1) == (len(after) / COUNT, len(before) / COUNT)
+
+
+def test_compared_versions_may_order_their_classes_differently(registry, data):
+    current, other = registry.resolve("tiny"), register_tiny(registry, "other", labels=LABELS[::-1])
+    before, after = (hits(registry, str(version), data, "center") for version in (current, other))
+    for each in compare(registry, other, current, data).classes:
+        expected = [sum(file.parent.name == each.label for file in files) for files in (before, after)]
+        assert [each.current_right, each.candidate_right] == expected
 
 
 def test_images_that_the_model_fails_on_are_not_skipped(registry, data):
@@ -168,6 +207,37 @@ def test_the_command_prints_attaches_and_lists_unreadable_files(registry, data, 
     assert "can't be read: 1" in Page(tmp_path / "page.html").text
 
     (data / "cat" / "broken.jpg").unlink()
-    assert f"{centre['top1']:.2%}" in cnnreg("evaluate", "tiny", data, *common).stdout
+    printed = cnnreg("evaluate", "tiny", data, *common).stdout
+    assert all(f"{centre[figure]:.2%}" in printed for figure in ("top1", "balanced_accuracy", "majority"))
+    assert all(heading in printed for heading in ("RECALL", "PRECISION", "AS 6", "COVERAGE"))
     refused = cnnreg("evaluate", "tiny", data, "--report", tmp_path / "labels.csv", *common, expect=2)
     assert ".html" in refused.stderr
+
+
+def test_of_many_classes_the_worst_are_shown(registry, tmp_path):
+    labels = [f"class{number}" for number in range(30)]
+    register_tiny(registry, "many", labels=labels)
+    for seed, label in enumerate(labels):
+        (tmp_path / "many" / label).mkdir(parents=True)
+        picture(seed=seed).save(tmp_path / "many" / label / "image.png")
+    options = ["--registry", tmp_path / "registry", "--report", tmp_path / "page.html"]
+    done = CliRunner().invoke(cli, ["evaluate", "many", *map(str, [tmp_path / "many", *options])])
+    assert "WORST 12 CLASSES" in done.stdout
+    assert done.stdout.count("\nclass") == 12
+    page = Page(tmp_path / "page.html")
+    assert "Worst classes" in page.text
+    assert "Confusion matrix" not in page.text
+
+
+def test_compare_prints_its_verdict_shows_the_differences_and_changes_nothing(registry, data, tmp_path):
+    candidate = register_tiny(registry, seed=3)
+    before, after = (hits(registry, reference, data, "center") for reference in ("tiny:1", "tiny:2"))
+    options = [str(data), "--registry", str(tmp_path / "registry"), "--report", str(tmp_path / "page.html")]
+    for first, second, gain in [(1, 2, len(after) - len(before)), (2, 1, len(before) - len(after))]:
+        done = CliRunner().invoke(cli, ["compare", f"tiny:{first}", f"tiny:{second}", *options])
+        assert ("is worse than" in done.stdout) == (gain < 0)
+        assert "too small to tell" in done.stderr
+    shown = {attributes["alt"] for tag, attributes in Page(tmp_path / "page.html").tags if tag == "img"}
+    assert shown >= {file.name for file in before ^ after} != set()
+    assert not shown & {file.name for file in before & after}
+    assert not registry.attachments(candidate)
