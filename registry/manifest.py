@@ -11,8 +11,9 @@ Every graph takes `pixels` (uint8 RGB, NHWC, any batch size) and normalises them
 | `offset.onnx`        | any, to scale | `score_map` at the finer stride of OverFeat's offset pooling |
 | `boxes.onnx`         | any, to scale | `objects` and `extents` [N, …, y, x] of a box regressor      |
 
-Only `classifier.onnx` and its `logits` are always there. A graph may also give `unfamiliarity` [N, 1],
-which is above 1 for an image unlike those that the version was trained on.
+Only `classifier.onnx` is always there. It has `logits` unless the version is a backbone, which has no labels
+and gives only `features`. A graph may also give `unfamiliarity` [N, 1], which is above 1 for an image
+unlike those that the version was trained on.
 """
 
 from typing import Any, Literal

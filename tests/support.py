@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 SHARED_DATA = ROOT.parent / "shared" / "data"
 CNNREG = [sys.executable, "-m", "cnnreg"]
 LABELS = ("ant", "bee", "cat", "dog", "eel", "fox", "gnu")
+TINY = Preprocessing(resize=40, crop=32, mean=(0.5,) * 3, std=(0.5,) * 3)
 
 
 def cnnreg(*arguments, expect=0, **settings):
@@ -102,12 +103,11 @@ def register_tiny(registry, name="tiny", seed=0, labels=LABELS, kind="file", con
     weights = tiny_weights(seed, len(labels))
     manifest = Manifest(
         network="onnx",
-        preprocessing=Preprocessing(resize=40, crop=32, mean=(0.5,) * 3, std=(0.5,) * 3),
         labels=labels,
         scales=(32, 40, 48) if convolutional else (),
         score_grid=Grid(stride=4, centre=15.5) if convolutional else None,
         origin=Origin(kind=kind),
-        **fields,
+        **{"preprocessing": TINY} | fields,
     )
     with tempfile.TemporaryDirectory() as folder:
         files = {file: Path(folder, file) for file in (CLASSIFIER, CONVOLUTIONAL)[: 1 + convolutional]}

@@ -25,6 +25,8 @@ from cnnreg.explain.responses import deviations, responding_layers
 from cnnreg.explain.strongest import Hit, patch, strongest
 from cnnreg.registry import Registry, Version
 from cnnreg.service.inference.batches import Floats, Pixels
+from cnnreg.service.inference.preprocessing import centre_input
+from cnnreg.service.inference.views import uncropped
 
 MAX_ASPECT_RATIO = 8
 MOST_EPOCHS = 8
@@ -51,11 +53,16 @@ class Subject:
 
     def view(self, photo: Photo) -> Pixels:
         """All of the photo, but only its centre where whitening fixes the size."""
-        crop = self.version.manifest.preprocessing.crop
-        pixels = photo.at(crop)
+        steps = self.version.manifest.preprocessing
+        pixels = photo.fitted(steps)
+        if steps.fit == "pad":
+            return centre_input(pixels, uncropped(steps))
         if isinstance(self.network.preprocess, Whiten):
-            top, left = ((length - crop) // 2 for length in pixels.shape[:2])
-            return pixels[top : top + crop, left : left + crop]
+            (height, width), (top, left) = (
+                steps.crop_size,
+                np.subtract(pixels.shape[:2], steps.crop_size) // 2,
+            )
+            return pixels[top : top + height, left : left + width]
         if max(photo.size) > MAX_ASPECT_RATIO * min(photo.size):
             raise InputError(f"{photo.name!r} is over {MAX_ASPECT_RATIO}:1, too long to look inside; crop it")
         return pixels

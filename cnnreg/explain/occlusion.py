@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from cnnreg.errors import UsageError
-from cnnreg.explain.judge import Judge, Window
 from cnnreg.explain.photos import Centres, Heat, Photo
+from cnnreg.explain.windows import Window, WindowClassifier
 from cnnreg.service.inference.batches import Floats, Pixels
 
 MAX_PLACES = 20_000
@@ -25,24 +25,25 @@ class Occlusion:
 
 
 def occlude(
-    judge: Judge, photo: Photo, index: int, side: int | None = None, step: int | None = None
+    classifier: WindowClassifier, photo: Photo, index: int, side: int | None = None, step: int | None = None
 ) -> Occlusion:
-    """`side` and `step` are in pixels of the photo with its short side resized to the network's crop."""
-    side = side or max(1, judge.crop * 2 // 7)
+    """`side` and `step` are in pixels of the photo once it is fitted to the network's crop."""
+    crop = min(classifier.preprocessing.crop_size)
+    side = side or max(1, crop * 2 // 7)
     step = step or max(1, side // 3)
-    if side >= judge.crop:
-        raise UsageError(f"a square of {side} hides all that the network sees; keep it under {judge.crop}")
+    if side >= crop:
+        raise UsageError(f"a square of {side} hides all that the network sees; keep it under {crop}")
     if step > side:
         raise UsageError(f"steps of {step} would leave gaps between squares of {side}; give a smaller --step")
-    pixels = photo.at(judge.crop)
+    pixels = photo.fitted(classifier.preprocessing)
     ys, xs = (_centres(length, step) for length in pixels.shape[:2])
     if (places := len(ys) * len(xs)) > MAX_PLACES:
         raise UsageError(f"{places:,} places are too many ({MAX_PLACES:,} at most); give a larger --step")
 
-    windows = judge.windows(pixels)
-    uncovered = judge.classify([pixels[window] for window in windows])
+    windows = classifier.windows(pixels)
+    uncovered = classifier.classify([pixels[window] for window in windows])
     squares = ((_span(y, side), _span(x, side)) for y, x in product(ys, xs))
-    outcomes = _probabilities(judge, pixels, windows, uncovered, squares)
+    outcomes = _probabilities(classifier, pixels, windows, uncovered, squares)
     probability, top_classes = np.empty((len(ys), len(xs)), np.float32), np.empty((len(ys), len(xs)), np.intp)
     for at, probabilities in enumerate(tqdm(outcomes, "Occluding", places, leave=False, disable=None)):
         probability.flat[at], top_classes.flat[at] = probabilities[index], probabilities.argmax()
@@ -50,11 +51,15 @@ def occlude(
 
 
 def _probabilities(
-    judge: Judge, pixels: Pixels, windows: list[Window], uncovered: Floats, squares: Iterator[Window]
+    classifier: WindowClassifier,
+    pixels: Pixels,
+    windows: list[Window],
+    uncovered: Floats,
+    squares: Iterator[Window],
 ) -> Iterator[Floats]:
     """For each square in turn. Only the windows that it touches go through the network again."""
-    grey = judge.grey
-    while batch := list(islice(squares, judge.engine.backend.capacity.window)):
+    grey = classifier.grey
+    while batch := list(islice(squares, classifier.engine.backend.capacity.window)):
         crops, touched = [], np.zeros((len(batch), len(windows)), bool)
         for (row, square), (column, window) in product(enumerate(batch), enumerate(windows)):
             if overlap := _overlap(square, window):
@@ -62,7 +67,7 @@ def _probabilities(
                 crops.append(pixels[window].copy())
                 crops[-1][overlap] = grey
         by_window = np.tile(uncovered, (len(batch), 1, 1))
-        by_window[touched] = judge.classify(crops)
+        by_window[touched] = classifier.classify(crops)
         yield from by_window.max(axis=1)
 
 

@@ -5,37 +5,43 @@ from collections.abc import Sequence
 from cnnreg.errors import ConflictError
 from cnnreg.explain import drawing
 from cnnreg.explain.explanation import Explanation, model_name
-from cnnreg.explain.judge import Judge, find_class
 from cnnreg.explain.occlusion import occlude
 from cnnreg.explain.photos import Photo
 from cnnreg.explain.score_maps import score_map
+from cnnreg.explain.windows import WindowClassifier, find_class
 from cnnreg.registry import Version
 
 
-def explain_map(judge: Judge, photo: Photo, name: str | None = None, scale: int | None = None) -> Explanation:
+def explain_map(
+    classifier: WindowClassifier, photo: Photo, name: str | None = None, scale: int | None = None
+) -> Explanation:
     """`name` is a class; by default, the top one."""
-    index, label, probability = _choose_class(judge, photo, name)
-    heat = score_map(judge, photo, index, scale)
+    index, label, probability = _choose_class(classifier, photo, name)
+    heat = score_map(classifier, photo, index, scale)
     x, y = photo.point(heat.pixels, *heat.highest)
-    title = f"Where {model_name(judge.version)} sees “{label}” in {photo.name}"
+    title = f"Where {model_name(classifier.version)} sees “{label}” in {photo.name}"
     caption = f"The class has probability {probability:.1%}. Its score peaks at the cross: x {x}, y {y}."
     facts = {"index": index, "label": label, "probability": probability, "peak": [x, y]}
     return Explanation("map", title, caption, drawing.score_map(heat), facts)
 
 
 def explain_occlusion(
-    judge: Judge, photo: Photo, name: str | None = None, side: int | None = None, step: int | None = None
+    classifier: WindowClassifier,
+    photo: Photo,
+    name: str | None = None,
+    side: int | None = None,
+    step: int | None = None,
 ) -> Explanation:
-    index, label, probability = _choose_class(judge, photo, name)
-    occlusion = occlude(judge, photo, index, side, step)
+    index, label, probability = _choose_class(classifier, photo, name)
+    occlusion = occlude(classifier, photo, index, side, step)
     heat = occlusion.probability
     (x, y), lowest = photo.point(heat.pixels, *heat.lowest), float(heat.values.min())
-    title = f"What {model_name(judge.version)} needs to see “{label}” in {photo.name}"
+    title = f"What {model_name(classifier.version)} needs to see “{label}” in {photo.name}"
     caption = (
         f"The probability, {probability:.1%}, is lowest with the grey square "
         f"on the outline, at x {x}, y {y}: {lowest:.1%}."
     )
-    picture = drawing.occlusion(occlusion, judge.version.manifest.labels)
+    picture = drawing.occlusion(occlusion, classifier.version.manifest.labels)
     facts = {"index": index, "label": label, "probability": probability, "lowest": lowest, "minimum": [x, y]}
     return Explanation("occlusion", title, caption, picture, facts)
 
@@ -48,8 +54,8 @@ def explain_curves(versions: Sequence[Version]) -> Explanation:
     return Explanation("curves", title, caption, drawing.curves(errors), facts)
 
 
-def _choose_class(judge: Judge, photo: Photo, name: str | None) -> tuple[int, str, float]:
-    manifest, probabilities = judge.version.manifest, judge.probabilities(photo)
+def _choose_class(classifier: WindowClassifier, photo: Photo, name: str | None) -> tuple[int, str, float]:
+    manifest, probabilities = classifier.version.manifest, classifier.probabilities(photo)
     index = int(probabilities.argmax()) if name is None else find_class(manifest, name)
     return index, manifest.labels[index], float(probabilities[index])
 

@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from cnnreg.errors import CnnregError, InputError
 from cnnreg.images import Picture, read_image
 from cnnreg.inputs import ImageLike, load
+from cnnreg.registry.manifest import Preprocessing
+from cnnreg.service.inference import views
 from cnnreg.service.inference.batches import Floats, Pixels
+from cnnreg.service.inference.preprocessing import resampling_of
 from cnnreg.service.inference.protocols import MAX_SCALE
-from cnnreg.service.inference.views import Size
+from cnnreg.service.inference.views import Ints, Size
 from cnnreg.service.locating.boxes import Reals
 from cnnreg.service.locating.class_maps import interpolation
 
@@ -22,7 +25,8 @@ Centres = NDArray[np.float64]
 @dataclass(frozen=True)
 class Photo:
     name: str  # without its folders, since pictures get passed on
-    picture: Picture
+    picture: Picture  # in sRGB
+    content: bytes
 
     @classmethod
     def open(cls, image: ImageLike) -> Self:
@@ -30,7 +34,7 @@ class Photo:
         try:
             if isinstance(content, CnnregError):
                 raise content
-            return cls(Path(source).name, read_image(content, MAX_SCALE))
+            return cls(Path(source).name, read_image(content, MAX_SCALE), content)
         except InputError as error:
             raise InputError(f"{source!r}: {error}") from None
 
@@ -38,10 +42,18 @@ class Photo:
     def size(self) -> Size:
         return Size(self.picture.height, self.picture.width)
 
-    def at(self, short_side: int) -> Pixels:
-        """All of it, upright."""
-        height, width = self.size.with_short_side(short_side)
-        return self.picture.resized(width, height)
+    def at(self, short_side: int, steps: Preprocessing) -> Pixels:
+        """All of it, upright, in the proportions and colours in which a version sees it."""
+        return self._resized(views.resized(views.as_seen(np.array([self.size]), steps), short_side), steps)
+
+    def fitted(self, steps: Preprocessing) -> Pixels:
+        """All of it, fitted to a version's crop as the version fits it, but neither cut nor padded."""
+        return self._resized(views.fitted(np.array([self.size]), views.uncropped(steps)), steps)
+
+    def _resized(self, sizes: Ints, steps: Preprocessing) -> Pixels:
+        picture = read_image(self.content, as_stored=True) if steps.colours == "stored" else self.picture
+        ((height, width),) = sizes.tolist()
+        return picture.resized(width, height, resampling_of(views.style_of(steps)))
 
     def point(self, resized: Pixels, y: float, x: float) -> tuple[int, int]:
         """The x and y in the upright original of a pixel of a resized copy."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from cnnreg.errors import ConflictError, InputError
 from cnnreg.explain import outside
 from cnnreg.explain.explanation import Explanation, model_name
-from cnnreg.explain.judge import Judge, find_class
 from cnnreg.explain.photos import Photo
+from cnnreg.explain.windows import WindowClassifier, find_class
 from cnnreg.pages import image_uri, write_page
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import WEIGHTS
@@ -44,12 +44,12 @@ class Report:
 
 
 def make_report(
-    registry: Registry, judge: Judge, request: Request, remark: Remark = lambda _: None
+    registry: Registry, classifier: WindowClassifier, request: Request, remark: Remark = lambda _: None
 ) -> Report:
-    version = judge.version
+    version = classifier.version
     # All steps are planned before one runs, so that a wrong option is refused at once.
     steps = [
-        *_photo_steps(judge, request),
+        *_photo_steps(classifier, request),
         *_inside_steps(registry, version, request, remark),
         ("curves", partial(outside.explain_curves, [version])),
     ]
@@ -66,14 +66,14 @@ def make_report(
     return report
 
 
-def _photo_steps(judge: Judge, request: Request) -> Iterator[Step]:
+def _photo_steps(classifier: WindowClassifier, request: Request) -> Iterator[Step]:
     if request.class_name is not None:
-        find_class(judge.version.manifest, request.class_name)
+        find_class(classifier.version.manifest, request.class_name)
     if not request.photos:
         yield from (("map", _NO_PHOTO), ("occlusion", _NO_PHOTO))
     for photo in request.photos:
-        yield "map", partial(outside.explain_map, judge, photo, request.class_name)
-        yield "occlusion", partial(outside.explain_occlusion, judge, photo, request.class_name)
+        yield "map", partial(outside.explain_map, classifier, photo, request.class_name)
+        yield "occlusion", partial(outside.explain_occlusion, classifier, photo, request.class_name)
 
 
 def _inside_steps(registry: Registry, version: Version, request: Request, remark: Remark) -> Iterator[Step]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cnnreg.converters.networks import Network
 from cnnreg.explain.deconvnet import Unit
-from cnnreg.explain.judge import Window
 from cnnreg.explain.layers import Layer, feature_maps
+from cnnreg.explain.windows import Window
 
 
 class Hit(NamedTuple):

@@ -19,14 +19,19 @@ _WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF tags
 _SRGB_TOLERANCE = 3
 
 
-def flatten(image: Image.Image) -> Image.Image:
-    """The picture as opaque 8-bit L, RGB or CMYK, still in its own colour space."""
+def flatten(image: Image.Image, *, on_white: bool = True) -> Image.Image:
+    """The picture as opaque 8-bit L, RGB or CMYK, still in its own colour space.
+
+    Without `on_white`, transparent pixels show the colours that are stored under them.
+    """
     tags = getattr(image, "tag_v2", {})
     if image.mode.startswith(("F", "I")) or _SIGNED in tags.get(ExifTags.Base.SampleFormat, ()):
         image = _grey_to_8_bits(image, tags)
     base = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode == base + "A" else image.convert(base + "A")
+        if not on_white:
+            return layer.convert(base)
         image = Image.new(base, image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert(base)

@@ -26,15 +26,17 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
     _orientation: int
     _to_srgb: Conversion | None
 
-    def resized(self, width: int, height: int) -> NDArray[np.uint8]:
-        """Upright sRGB, [height, width, 3], read-only. The filter is Pillow's antialiased bilinear."""
+    def resized(
+        self, width: int, height: int, resampling: Image.Resampling = Image.Resampling.BILINEAR
+    ) -> NDArray[np.uint8]:
+        """Upright RGB, [height, width, 3], read-only. Pillow's filters are antialiased."""
         image = self._stored
         size = self._as_stored(width, height)
         if size != image.size or self._reduction > 1:
             # A reduced decode rounds its size up, so its last row and column lie partly outside the picture.
             right, bottom = self._as_stored(self.width, self.height)
             box = (0, 0, right / self._reduction, bottom / self._reduction)
-            image = image.resize(size, Image.Resampling.BILINEAR, box)
+            image = image.resize(size, resampling, box)
         if self._to_srgb:
             image = self._to_srgb(image)
         elif image.mode != "RGB":
@@ -50,27 +52,31 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         return (height, width) if self._orientation > 4 else (width, height)
 
 
-def read_image(data: bytes | Header, largest_scale: int | None = None) -> Picture:
+def read_image(data: bytes | Header, largest_scale: int | None = None, *, as_stored: bool = False) -> Picture:
     """Decode an image, or the first frame of several. Raises InputError.
 
     `largest_scale` is the largest short side to be asked for. A JPEG far larger decodes at reduced size.
+    `as_stored` gives the pixels of Pillow's `convert("RGB")` instead of sRGB, always from a full decode.
     """
     header = data if isinstance(data, Header) else probe(data)
+    largest_scale = None if as_stored else largest_scale
     reduction = header.reduction(largest_scale)
     check_memory(needed := header.decoding_bytes(largest_scale))
     try:
         if header.format == "JPEG":
             image = jpeg.decode(header, reduction)
-            conversion = to_srgb(header.profile, image.mode)
+            conversion = None if as_stored else to_srgb(header.profile, image.mode)
         else:
             with our_limits():
-                image, conversion = _decode(header)
+                image, conversion = _decode(header, as_stored=as_stored)
+        if as_stored and image.mode == "CMYK":  # which gives other colours if it is resized first
+            image = image.convert("RGB")
     except Exception as error:
         raise formats.explain(header.format, header.data, error, needed) from None
     return Picture(header.width, header.height, image, reduction, header.orientation, conversion)
 
 
-def _decode(header: Header) -> tuple[Image.Image, Conversion | None]:
+def _decode(header: Header, *, as_stored: bool) -> tuple[Image.Image, Conversion | None]:
     """Decode by one of Pillow's readers. Gives the pixels and their conversion to sRGB."""
     file = formats.open_file(header.format, header.data)
     profile = file.info.get("icc_profile")
@@ -81,7 +87,9 @@ def _decode(header: Header) -> tuple[Image.Image, Conversion | None]:
     file.load()
     if file.size != header.stored_size:
         raise formats.corrupt(header.format, "its header and its pixels disagree about the size")
-    image = flatten(file)
+    image = flatten(file, on_white=not as_stored)
+    if as_stored:
+        return image, None
     codes = None if profile else _stated_cicp(header, file)
     return image, cicp.to_srgb(codes) if codes else to_srgb(profile, image.mode)
 

@@ -26,11 +26,11 @@ from cnnreg.datasets.seen import SEEN, save_seen, seen_by
 from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
-from cnnreg.registry.manifest import BOXES, CONVOLUTIONAL, WEIGHTS, Grid, Manifest
+from cnnreg.registry.manifest import BOXES, WEIGHTS, Manifest
 from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
-from cnnreg.service.inference.protocols import MAX_SCALE, check_scales
+from cnnreg.service.inference.protocols import MAX_SCALE, check_scales, takes_any_size
 from cnnreg.service.locating.boxes import sides
 from cnnreg.service.locating.head import DETAILS, Head
 from cnnreg.service.locating.scanning import Scanner
@@ -56,7 +56,7 @@ class BoxJob:
 def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None) -> Version:
     """A version that classifies as its parent does, and has a box head. The same run gives the same one."""
     parent, manifest, name = job.parent, job.parent.manifest, job.name or job.parent.name
-    if CONVOLUTIONAL not in manifest.files:
+    if not takes_any_size(manifest):
         raise ConflictError(f"{parent} takes only one input size, so it has no maps to find boxes in")
     check_scales(job.scales, manifest)
     registry.check_labels(name, manifest.labels)
@@ -84,7 +84,11 @@ def train_boxes(registry: Registry, job: BoxJob, remark: Remark = lambda _: None
         remark(f"Computing the features of {len(examples)} images at scales {scales}, on {world.device}")
         onnx.save(backbone.trunk_graph(), graph := scratch / BOXES)
         cache, grid = FeatureCache(store), backbone.features.grid
-        learnt = _collect(cache, examples, graph, grid, scales, str(world.device), job.detect, remark)
+        with Engine(open_backend(str(world.device))) as engine:
+            trunk = engine.backend.open(GraphFile(graph, measure_file(graph).sha256, min(scales)))
+            scanner = Scanner("trunk", trunk, {"features": grid}, scales, manifest.preprocessing)
+            learnt = _collect(cache, examples, engine, scanner, job.detect, remark)
+        del trunk, scanner  # frees the device's memory for training
 
         torch.manual_seed(job.seed)
         head = BoxHead(backbone.features.channels, len(labels) if job.detect else 1)
@@ -135,18 +139,14 @@ def _labels(scenes: Sequence[Scene], manifest: Manifest, detect: bool) -> tuple[
 def _collect(
     cache: FeatureCache,
     examples: Sequence[Example],
-    trunk: Path,
-    grid: Grid,
-    scales: Sequence[int],
-    device: str,
+    engine: Engine,
+    scanner: Scanner,
     detect: bool,
     remark: Remark,
 ) -> list[Example]:
     """Through the engine, so that the head learns from the very views that it will be given."""
     learnt = []
-    with Engine(open_backend(device)) as engine, progress_bar("Features", len(examples), hidden=False) as bar:
-        network = engine.backend.open(GraphFile(trunk, measure_file(trunk).sha256, min(scales)))
-        scanner = Scanner("trunk", network, {"features": grid}, scales)
+    with progress_bar("Features", len(examples), hidden=False) as bar:
         contents = (example.content() for example in examples)
         outcomes = each_outcome(
             engine,

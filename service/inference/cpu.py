@@ -2,26 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from cnnreg.errors import CnnregError
-from cnnreg.images import read_image
 from cnnreg.images.crashes import watched
 from cnnreg.images.memory import out_of_memory
 from cnnreg.service.inference import prepared
 from cnnreg.service.inference.backend import Capacity, GraphFile, GraphRunner, Network, Sources
-from cnnreg.service.inference.batches import DECODED, FILE, KIND, PIXELS, Array, ImageBatch, Mask, Pixels
+from cnnreg.service.inference.batches import DECODED, FILE, KIND, PIXELS, Array, ImageBatch, Mask
+from cnnreg.service.inference.preprocessing import Canvases
 from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 from cnnreg.service.inference.views import MIRROR, SIZE, Ints, Size
 
 log = logging.getLogger(__name__)
-
-Canvases = Mapping[tuple[int, int], Pixels]
 
 # Larger batches keep other callers waiting. Whole images' also fall out of the cache.
 CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 2 * 224 * 224
@@ -56,21 +52,6 @@ class Cores:
         self._busy.pop()
 
 
-def resize_on_cpu(data: Any, kind: int, sizes: Iterable[Sequence[int]]) -> Canvases:
-    """A file or pixels, upright and in sRGB, at each of some sizes."""
-    wanted = {(height, width) for height, width in sizes}
-    if kind == PIXELS:
-        return {size: _resized(data, *size) for size in wanted}
-    picture = read_image(bytes(data), max(map(min, wanted)))
-    return {(height, width): picture.resized(width, height) for height, width in wanted}
-
-
-def _resized(pixels: Pixels, height: int, width: int) -> Pixels:
-    if pixels.shape[:2] == (height, width):
-        return pixels
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
-
-
 class PillowDecoder:
     full_size = False
 
@@ -91,7 +72,7 @@ class PillowDecoder:
             for place, (data, header, sizes) in enumerate(each):
                 try:
                     with watched(data) if _may_crash(header) else nullcontext():
-                        sources[place] = resize_on_cpu(data, header[KIND], sizes)
+                        sources[place] = Canvases(data if header[KIND] == PIXELS else bytes(data), sizes)
                 except CnnregError as error:
                     errors[place] = error.with_traceback(None)
                     error.__context__ = None  # its frames hold the pixels
@@ -125,9 +106,7 @@ class CpuRunner:
     def run(self, sources: Sources, views: Ints, outputs: Sequence[str]) -> Sequence[Array]:
         batch = np.empty((len(views), *views[0, SIZE], 3), np.uint8)
         for pixels, canvases, view in zip(batch, sources, views[:, MIRROR:].tolist(), strict=True):
-            mirror, *canvas, top, left, height, width = view
-            window = canvases[tuple(canvas)][top : top + height, left : left + width]
-            pixels[...] = window[:, ::-1] if mirror else window
+            canvases.cut(view, pixels)
         # A share of several views means that the other cores have theirs.
         return self._network.run_tensors({"pixels": batch}, outputs, crowded=len(views) > 1)
 

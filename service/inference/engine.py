@@ -25,7 +25,7 @@ from cnnreg.service.inference.batcher import CLOSED, Batcher, BatchTarget, Turn,
 from cnnreg.service.inference.batches import DECODED, KIND, TENSOR, Array, ImageBatch, Results
 from cnnreg.service.inference.budget import Caller, PixelBudget
 from cnnreg.service.inference.jobs import Job, Reducer, ViewSet, explained
-from cnnreg.service.inference.views import HEIGHT, IMAGE, WIDTH, Ints
+from cnnreg.service.inference.views import AS_STORED, DEFERRED, HEIGHT, IMAGE, WIDTH, Ints
 
 # Gives the checked local path of one of a version's files, as `Registry.file` does.
 Files = Callable[[Version, str], Path]
@@ -95,14 +95,9 @@ class Engine:
 
     def network(self, version: Version, graph: str, files: Files) -> Network:
         """The loaded graph. It stays loaded for as long as anything refers to it."""
-        manifest = version.manifest
-        digest = manifest.files[graph].sha256
+        digest = version.manifest.files[graph].sha256
         if (network := self._networks.get(digest)) is None:
-            imported = manifest.details.get("import", {})
-            integer = manifest.origin.kind == "quantized" or imported.get("integer", False)
-            path, crop = files(version, graph), manifest.preprocessing.crop
-            opened = self.backend.open(GraphFile(path, digest, crop, graph == CLASSIFIER, integer))
-            network = self._networks.setdefault(digest, opened)
+            network = self._networks.setdefault(digest, self.backend.open(graph_file(version, graph, files)))
         return network
 
     def submit(
@@ -145,10 +140,13 @@ class Engine:
         self.close()
 
     def _sort_by_decoder(self, job: Job) -> Iterator[_DecodeWork]:
-        images, areas, canvases = job.images, job.images.areas, job.reducer.canvases.prod(axis=2)
+        images, areas, canvases = job.images, job.images.areas, job.reducer.canvases[..., :2].prod(axis=2)
+        flags = int(np.bitwise_or.reduce(job.reducer.canvases[0, :, 2]))
         reduced = np.minimum(_DECODED_PER_CANVAS_PIXEL * canvases.max(axis=1), areas)
+        reduced = areas if flags & AS_STORED else reduced
         kept = canvases.sum(axis=1)
         peak, left = np.maximum(reduced, images.headers[:, DECODED]) + kept, np.ones(len(areas), bool)
+        kept = peak if flags & DEFERRED else kept
         for decoder in self.backend.decoders:
             (rows,) = (left & decoder.accepts(images, peak)).nonzero()
             if len(rows):
@@ -206,6 +204,13 @@ class Engine:
             self._queue(job, job.ran(key, part.table, [output[span] for output in outputs]), Turn())
 
         _attempt(parts, run, reduce)
+
+
+def graph_file(version: Version, graph: str, files: Files) -> GraphFile:
+    manifest = version.manifest
+    integer = manifest.origin.kind == "quantized" or manifest.details.get("import", {}).get("integer", False)
+    side = max(manifest.preprocessing.crop_size)
+    return GraphFile(files(version, graph), manifest.files[graph].sha256, side, graph == CLASSIFIER, integer)
 
 
 def _attempt[Output](

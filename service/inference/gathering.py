@@ -8,7 +8,7 @@ from cnnreg.errors import CnnregError
 from cnnreg.service.inference.backend import GraphRunner
 from cnnreg.service.inference.batches import Array, Mask, Results
 from cnnreg.service.inference.jobs import ViewSet, by_size, explained
-from cnnreg.service.inference.views import CANVAS, COLUMNS, IMAGE, VOTE, Ints, Size, split_tiles
+from cnnreg.service.inference.views import COLUMNS, IMAGE, STYLED_CANVAS, VOTE, Ints, Size, split_tiles
 
 # From an image's row, its views and each view's outputs to its answer. It may raise the image's error.
 Finish = Callable[[int, Ints, list[Sequence[Array]]], object]
@@ -28,7 +28,7 @@ class Gathering:
         table: Ints,
         finish: Finish,
     ) -> None:
-        self.model, self.canvases, self.refused = model, table[..., CANVAS], dict[int, CnnregError]()
+        self.model, self.canvases, self.refused = model, table[..., STYLED_CANVAS], dict[int, CnnregError]()
         self._runners, self._names, self._finish = runners, outputs, finish
         self._table = split_tiles(table.reshape(-1, COLUMNS), overlap=True).copy()
         self._places = np.searchsorted(self._table[:, IMAGE], np.arange(len(table) + 1))

@@ -30,7 +30,7 @@ class Reducer(Protocol):
     """Says which views the images of one batch get, and reduces their outputs. One thread calls at a time."""
 
     model: str
-    canvases: Ints  # [images, canvases, 2]: every size that a view will be cut from
+    canvases: Ints  # [images, canvases, 3]: the height, width and style of each that a view may be cut from
     refused: dict[int, CnnregError]  # images that don't suit, by row
 
     def views(self, rows: Ints) -> Iterator[ViewSet]:

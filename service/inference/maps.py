@@ -24,7 +24,7 @@ class MapModel:
     method, views = "map", 1
 
     def __init__(self, engine: Engine, version: Version, files: Files) -> None:
-        if CONVOLUTIONAL not in version.manifest.files:
+        if not protocols.takes_any_size(version.manifest):
             raise UsageError(f"{version} takes only one input size, so it has no score map")
         self.version, self.labels = version, version.manifest.labels
         self.networks = [engine.network(version, CONVOLUTIONAL, files)]
@@ -34,7 +34,7 @@ class MapModel:
         manifest = self.version.manifest
         if scale is not None:
             protocols.check_scales([scale], manifest)
-            sizes = views.resized(sizes, scale)
+            sizes = views.resized(views.as_seen(sizes, manifest.preprocessing), scale)
         stated = manifest.class_grid if output == "class_maps" else manifest.score_grid
         assert stated is not None
         grid = manifest.aligned(stated)
@@ -54,7 +54,9 @@ class MapModel:
                 untrained=not manifest.trained,
             )
 
-        gathering = Gathering(str(self.version), self._runners, (output,), views.whole(sizes), finish)
+        table = views.whole(sizes)
+        table[..., views.STYLE] = views.style_of(manifest.preprocessing)
+        gathering = Gathering(str(self.version), self._runners, (output,), table, finish)
         for row, (height, width) in enumerate(sizes.tolist()):
             seen, least = f"at {width}×{height} pixels the image is too", manifest.preprocessing.crop
             if min(height, width) < least:

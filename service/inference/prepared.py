@@ -22,6 +22,7 @@ from cnnreg.service.inference.backend import GraphFile
 
 # The forms. Raise a number when the code that makes that form changes.
 FOR_CPU, FOR_GPU = "winograd-1", "fp16-1"
+COUNT = "multiply-adds-1"  # no graph, but a number in a file of this name
 NORMALIZATION = "cnnreg.normalization"  # a key in the metadata of a GPU's form
 PREPARER = "cnnreg.service.inference.rewriting"
 GRAPH, _INDEX = "graph.onnx", "files.json"
@@ -45,6 +46,13 @@ def get(graph: GraphFile, form: str) -> PreparedGraph | None:
     except OSError as error:
         raise CnnregError(f"can't prepare a graph: {error}; check XDG_CACHE_HOME") from error
     return PreparedGraph(entry / GRAPH, sum(blob.size for blob in files.values())) if files else None
+
+
+def multiply_adds(graph: GraphFile) -> int:
+    """For one image. Counting reads the whole graph, so it is done like preparing, and kept like a form."""
+    counted = get(graph, COUNT)
+    assert counted is not None
+    return int(counted.path.with_name(COUNT).read_text())
 
 
 def _folder() -> Path:

@@ -1,8 +1,11 @@
 """Arithmetic on scores."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cnnreg.errors import CnnregError
+from cnnreg.registry.manifest import Activation
 from cnnreg.service.inference.batches import Array, Floats
 from cnnreg.service.inference.views import Ints
 
@@ -27,6 +30,17 @@ def softmax(logits: Floats, axis: int = 0) -> Floats:
     np.exp(powers, out=powers)
     powers /= powers.sum(axis, keepdims=True)
     return powers
+
+
+def sigmoid(logits: Floats, axis: int = 0) -> Floats:
+    """Each class's own probability. As in a softmax, one logit that is NaN makes all NaN."""
+    with np.errstate(over="ignore"):
+        scores: Floats = 1 / (1 + np.exp(-logits))
+    return scores + 0 * scores.sum(axis, keepdims=True)
+
+
+Scorer = Callable[[Floats, int], Floats]  # from logits, and the axis of their classes
+ACTIVATIONS: dict[Activation, Scorer] = {"softmax": softmax, "sigmoid": sigmoid}
 
 
 def best_classes(scores: Array, top: int) -> tuple[Ints, Array]:

@@ -65,15 +65,15 @@ class TensorModel:
             raise UsageError(f"{version} was not imported, so it has no tensors of its own")
         self.version, self.labels, self.signature = version, version.manifest.labels, signature
         self.networks = [network := engine.network(version, ORIGINAL, files)]
-        (self.input,), crop = signature.inputs, version.manifest.preprocessing.crop
-        self._usual_size, self._depth = Size(crop, crop), 1 if signature.channels == "grey" else 3
+        (self.input,), crop = signature.inputs, Size(*version.manifest.preprocessing.crop_size)
+        self._usual_size, self._depth = crop, 1 if signature.channels == "grey" else 3
         self._alone = _TensorRunner(network, self.input.name, 1, 1, by_row=False)
 
         rows, names = max(self.input.shape[0], 1), [output.name for output in signature.outputs]
         first, second = self._noise(rows, brightness=0.5), self._noise(rows, brightness=1)
         results = self._alone.run_tensor(first, names)
         self._bytes_per_pixel = {
-            name: result.nbytes / (rows * crop**2) for name, result in zip(names, results, strict=True)
+            name: result.nbytes / (rows * crop.area) for name, result in zip(names, results, strict=True)
         }
         self._divisible = signature.has_batch_axis and self._rows_are_independent(
             first, second, names, results

@@ -1,33 +1,37 @@
-"""Classification: each view's softmax is a vote, added into its image's row of an [images, classes] array."""
+"""Classification: each view's scores are a vote, added into its image's row of an [images, classes] array."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from itertools import compress
 
 import numpy as np
 
 from cnnreg.errors import CnnregError, UsageError
 from cnnreg.registry import Version
-from cnnreg.registry.manifest import OFFSET
-from cnnreg.service.inference import views
+from cnnreg.registry.manifest import CLASSIFIER, OFFSET
+from cnnreg.service.inference import prepared, schedules, views
 from cnnreg.service.inference.backend import Network
 from cnnreg.service.inference.batches import Array, Floats, Mask, Results
-from cnnreg.service.inference.engine import Engine, Files
+from cnnreg.service.inference.engine import Engine, Files, graph_file
 from cnnreg.service.inference.jobs import ViewSet, by_size
 from cnnreg.service.inference.protocols import Pass, Protocol
-from cnnreg.service.inference.scores import NOT_FINITE, NotFiniteError, best_classes, softmax
-from cnnreg.service.inference.views import CANVAS, COLUMNS, IMAGE, TILES, VOTE, Ints
+from cnnreg.service.inference.schedules import Reals, Schedule, Votes
+from cnnreg.service.inference.scores import ACTIVATIONS, NOT_FINITE, NotFiniteError, best_classes
+from cnnreg.service.inference.views import CANVAS, COLUMNS, DEFERRED, IMAGE, STYLED_CANVAS, TILES, VOTE, Ints
 
-# How far the best class must lead after one vote for the protocol to stop. See docs/protocols.md.
-SAFE_LEAD = 0.6
+_INTEGER_COST = 0.5  # of an INT8 multiply-add, where a float's is 1
 
 
 class LoadedPass:
-    def __init__(self, model: str, each: Pass, network: Network, share: float) -> None:
-        self.model, self.views, self.network, sample = model, each.views, network, each.sample()
+    def __init__(self, version: Version, each: Pass, network: Network, share: float) -> None:
+        self.model, self.views, self.network, sample = str(version), each.views, network, each.sample()
         self.runners = network.runners(each.input_sizes())
+        self.activation = ACTIVATIONS[version.manifest.activation]
         self.output = "score_map" if each.graph == OFFSET else "logits"
-        self.votes, self.weight = sample.shape[1], share / sample.shape[1]
-        self.canvas_votes = np.unique(sample[..., CANVAS], axis=1, return_index=True)[1]  # one on each canvas
+        self.detects_unfamiliar = "unfamiliarity" in network.outputs
+        self.share, self.votes, self.weight = share, sample.shape[1], share / sample.shape[1]
+        self.costs = schedules.areas(sample) / np.prod(version.manifest.preprocessing.crop_size)  # in crops
+        self.canvas_votes = np.unique(sample[..., CANVAS], axis=1, return_index=True)[1]  # the first on each
 
 
 class VotingModel:
@@ -37,20 +41,48 @@ class VotingModel:
         self.version, self.protocol, share = version, protocol, 1 / len(protocol.passes)
         self.networks = [engine.network(version, each.graph, files) for each in protocol.passes]
         pairs = zip(protocol.passes, self.networks, strict=True)
-        self.passes = [LoadedPass(str(version), each, network, share) for each, network in pairs]
+        self.passes = [LoadedPass(version, each, network, share) for each, network in pairs]
         self.method, self.labels = protocol.name, version.manifest.labels
-        self.views = min((*protocol.checkpoints, sum(each.votes for each in self.passes)))
+        self.views = 1 if protocol.stops_early else sum(each.votes for each in self.passes)
+        self._classifier = partial(graph_file, version, CLASSIFIER, files)
+        self._votes: dict[int, tuple[Votes, ...]] = {}
 
     def check_features(self) -> None:
         if any("features" not in network.outputs for network in self.networks):
             raise UsageError(f"{self.version} offers no features with the protocol {self.method}")
 
+    def prepare_for_ensemble(self) -> None:
+        """Count the model's arithmetic now, which would otherwise hold up an ensemble's first batch."""
+        if self.protocol.stops_early:
+            _ = self._crop_cost
+
+    def votes(self, members: int) -> tuple[Votes, ...]:
+        """Its passes, as one of so many models. Only in an ensemble does the cost of its crops matter."""
+        if members not in self._votes:
+            cost = self._crop_cost if members > 1 else 1
+            self._votes[members] = tuple(
+                Votes(each.share / members, tuple((cost * each.costs).tolist())) for each in self.passes
+            )
+        return self._votes[members]
+
+    def threshold(self, members: int) -> float:
+        """A tuned threshold says nothing of ensembles or of other scales, so there it only adds caution."""
+        usual = self.protocol.threshold
+        tuned = self.version.thresholds.get(self.method, usual)
+        return max(tuned, usual) if members > 1 or self.protocol.other_scales else tuned
+
+    @cached_property
+    def _crop_cost(self) -> float:
+        graph = self._classifier()
+        return max(1, prepared.multiply_adds(graph)) * (_INTEGER_COST if graph.integer else 1)
+
 
 class Voting:
     """Reduces to the mean of the models' probabilities, each by its protocol.
 
-    Its columns are `views`, the `top` `classes` with their `scores`, and any of the `vectors` named
-    `probabilities` and `features`. With `most_votes`, each pass casts only its first few.
+    Its columns are `views`, the `top` `classes` with their `scores`, any of the `vectors` named
+    `probabilities` and `features`, and `unfamiliar` if a graph can tell. A backbone has no classes.
+    With `most_votes`, each pass casts only its first few, in one stage.
     """
 
     def __init__(
@@ -63,66 +95,111 @@ class Voting:
     ) -> None:
         self.model, self.refused = str(models[0].version), dict[int, CnnregError]()
         self._top, self._vectors, self._members = top, vectors, len(models)
+        self._classifies = bool(models[0].labels)
+        self._summed = ["probabilities"] * self._classifies
+        self._summed += ["features"] * ("features" in vectors or not self._classifies)
         self._passes = [each for model in models for each in model.passes]
+        self.schedule: Schedule | None = None
+        if (protocol := models[0].protocol).stops_early and not most_votes:
+            votes = sum((model.votes(len(models)) for model in models), ())
+            self.schedule = schedules.schedule(votes, protocol.checkpoints)
+            self.threshold = max(model.threshold(len(models)) for model in models)
         tables = [each.views(sizes) for each in self._passes]
-        pairs = zip(tables, self._passes, strict=True)
-        self.canvases = np.concatenate([table[:, each.canvas_votes, CANVAS] for table, each in pairs], axis=1)
+        self.canvases = np.concatenate([self._canvases(*each) for each in enumerate(tables)], axis=1)
         self._tables = [table[:, :most_votes] for table in tables]
-        # The votes cast by the end of each stage. A protocol that stops early has one pass.
-        self._total = max(table.shape[1] for table in self._tables)
-        early = [votes for votes in models[0].protocol.checkpoints if votes < self._total]
-        self._ends, self._staged = np.array([0, *early, self._total]), bool(early)
         self._stage, self._views = np.zeros((2, len(sizes)), np.int64)
+        # [passes, images, values]. Passes are summed apart only where they advance unevenly.
         self._sums: dict[str, Floats] = {}
+        self._apart = bool(self.schedule) and len(self._passes) > 1
+        detects = any(each.detects_unfamiliar for each in self._passes)
+        self._unfamiliarity = (
+            np.zeros(len(sizes)) if detects else None
+        )  # the sum of each view's excess over 1
         self._tiles: dict[tuple[int, int, int], list[list[Array]]] = {}  # by pass, image and vote
 
     def views(self, rows: Ints) -> Iterator[ViewSet]:
-        extra = ("features",) if "features" in self._vectors else ()
         stages = self._stage[rows, None]
         self._stage[rows] += 1
         for key, (each, table) in enumerate(zip(self._passes, self._tables, strict=True)):
-            table = table[rows]
-            if self._staged:
-                votes = table[..., VOTE]
-                table = table[(self._ends[stages] <= votes) & (votes < self._ends[stages + 1])]
-            for runner, sized in by_size(each.runners, views.split_tiles(table.reshape(-1, COLUMNS))):
-                yield ViewSet(each.model, runner, (each.output, *extra), sized, key)
+            if self.schedule:
+                cast, votes = self.schedule.cast[:, key], table[0, :, VOTE]
+                images, votes = ((cast[stages] <= votes) & (votes < cast[stages + 1])).nonzero()
+                table = table[rows[images], votes]
+            else:
+                table = table[rows].reshape(-1, COLUMNS)
+            outputs = [each.output if name == "probabilities" else name for name in self._summed]
+            outputs += ["unfamiliarity"] * each.detects_unfamiliar
+            for runner, sized in by_size(each.runners, views.split_tiles(table)) if len(table) else ():
+                yield ViewSet(each.model, runner, tuple(outputs), sized, key)
 
     def add(self, key: int, views: Ints, outputs: Sequence[Array]) -> None:
-        self._views += np.bincount(views[:, IMAGE], minlength=len(self._views))
+        each, count = self._passes[key], len(self._views)
+        self._views += np.bincount(views[:, IMAGE], minlength=count)
+        if each.detects_unfamiliar:
+            *outputs, unfamiliarity = outputs
+            self._unfamiliarity += np.bincount(views[:, IMAGE], unfamiliarity[:, 0] - 1, count)
         if views[:, TILES].max() > 1:
             views, outputs = self._mean_of_tiles(key, views, outputs)
         if not len(views):
             return
-        probabilities = softmax(outputs[0], axis=1)
-        if probabilities.ndim > 2:  # as in OverFeat: each class's highest probability anywhere on a map
-            probabilities = probabilities.max(axis=(2, 3))
-        for name, values in zip(("probabilities", "features"), (probabilities, *outputs[1:]), strict=False):
+        for name, values in zip(self._summed, outputs, strict=True):
+            if name == "probabilities":
+                values = each.activation(values, 1)
+                if values.ndim > 2:  # as in OverFeat: each class's highest probability anywhere on a map
+                    values = values.max(axis=(2, 3))
             if name not in self._sums:
-                self._sums[name] = np.zeros((len(self._views), values.shape[1]), np.float32)
-            _add_rows(self._sums[name], views[:, IMAGE], values, self._passes[key].weight)
+                shape = (len(self._passes) if self._apart else 1, count, values.shape[1])
+                self._sums[name] = np.zeros(shape, np.float32)
+            _add_rows(self._sums[name][key * self._apart], views[:, IMAGE], values, each.weight)
 
     def undecided(self, rows: Ints) -> Mask:
         """While the remaining votes might overturn the lead. The idea is AdapTTA's (Mocerino et al. 2021)."""
-        if not self._staged or self._sums["probabilities"].shape[1] == 1:
+        if not self.schedule:
             return np.zeros(len(rows), bool)
-        cast, total = self._ends[self._stage[rows]], self._total
-        _, best = best_classes(self._sums["probabilities"][rows], 2)
-        lead = (best[:, 0] - best[:, 1]) * total / (cast * self._members)
-        return np.asarray(
-            (cast < total) & (lead <= SAFE_LEAD * (total - cast) / ((total - 1) * np.sqrt(cast)))
-        )
+        doubts = self.schedule.doubts[self._stage[rows]]
+        return np.asarray((doubts > 0) & (self._leaders(rows)[1] <= self.threshold * doubts))
 
     def results(self, rows: Ints) -> Results:
-        classes, scores = best_classes(self._sums["probabilities"][rows], self._top)
-        # The weights of all the votes cast sum to the inverse of this.
-        scale = (self._total / self._members / self._ends[self._stage[rows], None]).astype(np.float32)
-        columns = {"views": self._views[rows], "classes": classes, "scores": scores * scale}
-        columns |= {name: self._sums[name][rows] * scale for name in self._vectors}
-        if (finite := np.isfinite(scores[:, 0])).all():
+        means = {name: self._mean(name, rows) for name in self._summed}
+        if self._classifies:
+            values, scale = means["probabilities"]
+            classes, scores = best_classes(values, self._top)
+            scores, finite = scores * scale, np.isfinite(scores[:, 0])
+        else:
+            classes, scores = np.zeros((len(rows), 0), np.int64), np.zeros((len(rows), 0), np.float32)
+            means["probabilities"], finite = (scores, scores), np.isfinite(means["features"][0]).all(axis=1)
+        columns = {"views": self._views[rows], "classes": classes, "scores": scores}
+        columns |= {name: np.multiply(*means[name]) for name in self._vectors}
+        if self._unfamiliarity is not None:
+            columns["unfamiliar"] = self._unfamiliarity[rows] > 0
+        if finite.all():
             return Results(rows, columns, {})
         errors: dict[int, CnnregError] = dict.fromkeys(rows[~finite].tolist(), NotFiniteError(NOT_FINITE))
         return Results(rows[finite], {name: column[finite] for name, column in columns.items()}, errors)
+
+    def _canvases(self, key: int, table: Ints) -> Ints:
+        firsts = self._passes[key].canvas_votes
+        canvases = table[:, firsts, STYLED_CANVAS]
+        if self.schedule:
+            canvases[..., -1] |= DEFERRED * (firsts >= self.schedule.cast[1, key])
+        return canvases
+
+    def _mean(self, name: str, rows: Ints) -> tuple[Floats, Floats]:
+        """The estimate so far, as values and a factor for each row, since often only a few are wanted."""
+        sums = self._sums[name]
+        if not self.schedule:
+            return sums[0, rows], np.full((1, 1), 1 / self._members, np.float32)
+        scales = (self.schedule.scales[self._stage[rows]] / self._members).astype(np.float32)
+        if self._apart:
+            return np.einsum("piv,ip->iv", sums[:, rows], scales), np.ones((1, 1), np.float32)
+        return sums[0, rows], scales
+
+    def _leaders(self, rows: Ints) -> tuple[Ints, Reals]:
+        """Each image's best class so far, and how far it leads the second. A lone class has won."""
+        values, scale = self._mean("probabilities", rows)
+        classes, best = best_classes(values, 2)
+        second = best[:, 1] if best.shape[1] > 1 else -np.inf
+        return classes[:, 0], (best[:, 0] - second) * scale[:, 0]
 
     def _mean_of_tiles(self, key: int, views: Ints, outputs: Sequence[Array]) -> tuple[Ints, list[Array]]:
         """A view for each vote that these complete, with the mean of its tiles' outputs."""

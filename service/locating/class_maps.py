@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.service.inference.scores import softmax
+from cnnreg.registry.manifest import Activation
+from cnnreg.service.inference.scores import ACTIVATIONS
 from cnnreg.service.locating.boxes import Found, Reals
 from cnnreg.service.locating.scanning import Sheet
 
@@ -16,15 +17,19 @@ _RASTER_SIDE = 64
 Mask = NDArray[np.bool_]
 
 
-def class_map_boxes(scores: Sequence[Sheet], maps: Sequence[Sheet], count: int) -> list[Found]:
+def class_map_boxes(
+    scores: Sequence[Sheet], maps: Sequence[Sheet], count: int, activation: Activation = "softmax"
+) -> list[Found]:
     """One box for each of the `count` best classes, with the probability that `multi-scale` would give."""
-    probabilities = np.mean([softmax(sheet.values.mean(axis=(1, 2))) for sheet in scores], axis=0)
+    probabilities = np.mean(
+        [ACTIVATIONS[activation](sheet.values.mean(axis=(1, 2)), 0) for sheet in scores], axis=0
+    )
     raster = maps[0].canvas.with_short_side(_RASTER_SIDE)
-    # Only differences between logits mean anything, so each class is set against the average one.
+    # Under a softmax only differences between logits matter, so each class is set against the average one.
     layers = [
         (
             _to_raster(sheet.ys / sheet.canvas.height, raster.height),
-            sheet.values - sheet.values.mean(axis=0),
+            sheet.values - sheet.values.mean(axis=0) if activation == "softmax" else sheet.values,
             _to_raster(sheet.xs / sheet.canvas.width, raster.width).T,
         )
         for sheet in maps

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.service.inference.scores import softmax
+from cnnreg.registry.manifest import Activation
+from cnnreg.service.inference.scores import ACTIVATIONS, softmax
 from cnnreg.service.locating.boxes import Found, Reals, centres, overlap, sides
 from cnnreg.service.locating.head import from_extents, reach
 from cnnreg.service.locating.scanning import Scan, Sheet
@@ -21,9 +22,9 @@ _MOST_MERGES = 1000
 _FEWEST_MERGES = 5
 
 
-def regressed_boxes(scan: Scan, count: int) -> list[Found]:
-    """The shared regressor's boxes for the `count` best classes. A vote is the class's softmax there."""
-    chances = [softmax(sheet.values) for sheet in scan["score_map"]]
+def regressed_boxes(scan: Scan, count: int, activation: Activation = "softmax") -> list[Found]:
+    """The shared regressor's boxes for the `count` best classes. A vote is the class's score there."""
+    chances = [ACTIVATIONS[activation](sheet.values, 0) for sheet in scan["score_map"]]
     labels = np.argsort(-np.mean([each.mean(axis=(1, 2)) for each in chances], axis=0), kind="stable")[:count]
     votes = []
     for objects, windows, chance in zip(scan["objects"], scan["score_map"], chances, strict=True):

@@ -13,7 +13,7 @@ from cnnreg.registry import Version
 from cnnreg.registry.manifest import BOXES, CONVOLUTIONAL
 from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.gathering import Gathering
-from cnnreg.service.inference.protocols import check_scales
+from cnnreg.service.inference.protocols import check_scales, takes_any_size
 from cnnreg.service.inference.views import Ints, Size
 from cnnreg.service.locating.boxes import Found, sides
 from cnnreg.service.locating.class_maps import class_map_boxes
@@ -50,7 +50,7 @@ class Selection(NamedTuple):
 class BoxModel:
     def __init__(self, engine: Engine, version: Version, files: Files, scales: Sequence[int] = ()) -> None:
         manifest, head = version.manifest, head_of(version)
-        if CONVOLUTIONAL not in manifest.files or manifest.score_grid is None:
+        if not takes_any_size(manifest) or manifest.score_grid is None:
             raise UsageError(f"{version} takes only one input size, so it has no maps to find boxes in")
         check_scales(scales, manifest)
         self.version, self.name = version, str(version)
@@ -68,7 +68,7 @@ class BoxModel:
             self.method, graph, usual = CLASS_MAP, CONVOLUTIONAL, (crop if manifest.class_grid else 2 * crop,)
         self.scales = tuple(sorted(set(scales))) or usual
         self.networks, self.views = [engine.network(version, graph, files)], len(self.scales)
-        self._scanner = Scanner(self.name, self.networks[0], grids, self.scales)
+        self._scanner = Scanner(self.name, self.networks[0], grids, self.scales, manifest.preprocessing)
 
     def reducer(self, sizes: Ints, selection: Selection) -> Gathering:
         return self._scanner.reducer(sizes, partial(self._locate, selection))
@@ -93,6 +93,7 @@ class BoxModel:
     def _find(self, scan: Scan, top: int) -> list[Found]:
         if self.method == DETECTOR:
             return detected_boxes(scan)
+        activation = self.version.manifest.activation
         if self.method == REGRESSOR:
-            return regressed_boxes(scan, max(top, GUESSES))
-        return class_map_boxes(scan["score_map"], scan.get("class_maps", scan["score_map"]), top)
+            return regressed_boxes(scan, max(top, GUESSES), activation)
+        return class_map_boxes(scan["score_map"], scan.get("class_maps", scan["score_map"]), top, activation)

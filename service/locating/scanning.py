@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnnreg.errors import InputError
-from cnnreg.registry.manifest import Grid
+from cnnreg.registry.manifest import Grid, Preprocessing
 from cnnreg.service.inference import views
 from cnnreg.service.inference.backend import Network
 from cnnreg.service.inference.batches import Array, Floats
@@ -47,9 +47,16 @@ Scan = Mapping[str, Sequence[Sheet]]
 class Scanner:
     """A graph, ready to give some of its outputs at some scales."""
 
-    def __init__(self, name: str, network: Network, grids: Mapping[str, Grid], scales: Sequence[int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        grids: Mapping[str, Grid],
+        scales: Sequence[int],
+        steps: Preprocessing,
+    ) -> None:
         self._name, self._grids = name, grids
-        self._pass = Pass(views.stretched, scales=tuple(scales), mirror=False)
+        self._pass = Pass(views.stretched, scales=tuple(scales), mirror=False, preprocessing=steps)
         self._runners = network.runners(self._pass.input_sizes())
 
     def reducer(self, sizes: Ints, use: Callable[[Size, Scan, int], object]) -> Gathering:

@@ -5,7 +5,7 @@ from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.networks import build
 from cnnreg.converters.training.plan import Job
 from cnnreg.converters.training.run import train
-from cnnreg.explain.judge import Judge
+from cnnreg.explain.windows import WindowClassifier
 from cnnreg.registry import Registry
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
@@ -43,6 +43,6 @@ def registry(folder, photos):
 
 
 @pytest.fixture(scope="package")
-def judge_of(registry):
+def classifier_of(registry):
     with Engine(open_backend("cpu")) as engine:
-        yield lambda name: Judge(engine, registry.resolve(name), registry.file)
+        yield lambda name: WindowClassifier(engine, registry.resolve(name), registry.file)

@@ -165,7 +165,7 @@ def test_whitening_gets_the_centre_and_other_networks_the_whole_photo(subject_of
     with pytest.raises(InputError, match="over 8:1"):
         subject.view(Photo.open(picture(400, 40)))
     subject.network.preprocess = Whiten(torch.zeros(1), torch.zeros(1))
-    assert np.array_equal(subject.view(photo), photo.at(32)[:, 16:48])
+    assert np.array_equal(subject.view(photo), photo.at(32, subject.version.manifest.preprocessing)[:, 16:48])
 
 
 def test_dead_maps_and_fewer_than_nine_images_still_draw(subject_of, tmp_path):

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from cnnreg.errors import ConflictError, UsageError
-from cnnreg.explain.judge import find_class
 from cnnreg.explain.occlusion import occlude
 from cnnreg.explain.outside import explain_curves, explain_map, explain_occlusion
 from cnnreg.explain.photos import Heat, Photo
 from cnnreg.explain.score_maps import score_map
+from cnnreg.explain.windows import find_class
 from cnnreg.registry.manifest import Manifest
 from tests.explain.scenes import red_detector, scene
 from tests.support import picture
@@ -31,40 +31,40 @@ def photo_and_centre(request, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["pooled", "sliding"])
-def test_the_map_peaks_on_the_object(judge_of, model, photo_and_centre):
+def test_the_map_peaks_on_the_object(classifier_of, model, photo_and_centre):
     photo, centre = photo_and_centre
-    heat = score_map(judge_of(model), photo, 1)
+    heat = score_map(classifier_of(model), photo, 1)
     assert photo.point(heat.pixels, *heat.highest) == pytest.approx(centre, abs=7)  # of a 24-pixel square
 
 
 @pytest.mark.parametrize("model", ["pooled", "sliding"])
-def test_the_map_is_aligned_to_a_fraction_of_a_pixel(judge_of, model, tmp_path):
+def test_the_map_is_aligned_to_a_fraction_of_a_pixel(classifier_of, model, tmp_path):
     photo = Photo.open(scene(tmp_path / "scene.png", (120, 80), (71, 36), side=8))
-    spread = score_map(judge_of(model), photo, 1, scale=80).interpolated()
+    spread = score_map(classifier_of(model), photo, 1, scale=80).interpolated()
     mass = spread - spread.min()
     centroid = [np.average(axis, weights=mass) for axis in np.indices(mass.shape)]
     assert centroid == pytest.approx([35.5, 70.5], abs=0.2)
 
 
-def test_a_padded_networks_map_is_centred_on_its_crop(judge_of):
-    heat = score_map(judge_of("residual"), Photo.open(picture(32, 32)), 0)
+def test_a_padded_networks_map_is_centred_on_its_crop(classifier_of):
+    heat = score_map(classifier_of("residual"), Photo.open(picture(32, 32)), 0)
     assert heat.xs.tolist() == heat.ys.tolist() == [1.5 + 4 * cell for cell in range(8)]
 
 
-def test_the_occlusion_minimum_is_on_the_object(judge_of, photo_and_centre):
+def test_the_occlusion_minimum_is_on_the_object(classifier_of, photo_and_centre):
     photo, centre = photo_and_centre
-    judge = judge_of("pooled")
-    assert judge.probabilities(photo).argmax() == 1
-    result = occlude(judge, photo, 1)
+    classifier = classifier_of("pooled")
+    assert classifier.probabilities(photo).argmax() == 1
+    result = occlude(classifier, photo, 1)
     heat = result.probability
     assert photo.point(heat.pixels, *heat.lowest) == pytest.approx(centre, abs=10)
     assert result.top_classes.flat[heat.values.argmin()] == 0
     assert np.mean(result.top_classes == 1) > 0.9
 
 
-def test_occlusion_equals_classifying_every_covered_photo_in_torch(judge_of):
+def test_occlusion_equals_classifying_every_covered_photo_in_torch(classifier_of):
     photo, network = Photo.open(picture(64, 32, seed=3)), red_detector(pooled=False)
-    heat = occlude(judge_of("sliding"), photo, 1, side=12, step=8).probability
+    heat = occlude(classifier_of("sliding"), photo, 1, side=12, step=8).probability
     expected = np.empty((4, 8))
     for row, column in np.ndindex(expected.shape):
         covered = torch.tensor(np.array(picture(64, 32, seed=3))).permute(2, 0, 1)
@@ -75,10 +75,10 @@ def test_occlusion_equals_classifying_every_covered_photo_in_torch(judge_of):
     np.testing.assert_allclose(heat.values, 1 / (1 + np.exp(-expected)), atol=1e-5)
 
 
-def test_the_findings_are_in_the_pixels_of_the_upright_original(judge_of, tmp_path):
+def test_the_findings_are_in_the_pixels_of_the_upright_original(classifier_of, tmp_path):
     photo = Photo.open(scene(tmp_path / "scene.jpg", (900, 300), (810, 90), side=60, orientation=6))
     mapped, occluded = (
-        explain(judge_of("pooled"), photo).facts for explain in (explain_map, explain_occlusion)
+        explain(classifier_of("pooled"), photo).facts for explain in (explain_map, explain_occlusion)
     )
     assert mapped["label"] == occluded["label"] == "red"
     assert mapped["peak"] == pytest.approx([810, 90], abs=20)
@@ -96,14 +96,14 @@ def test_heat_is_level_beyond_its_outer_cells():
     ("settings", "message"),
     [({"side": 32}, "under 32"), ({"side": 4, "step": 5}, "gaps"), ({"step": 1}, "larger --step")],
 )
-def test_occlusion_refuses_squares_that_make_no_sense(judge_of, settings, message):
+def test_occlusion_refuses_squares_that_make_no_sense(classifier_of, settings, message):
     with pytest.raises(UsageError, match=message):
-        occlude(judge_of("foreign"), Photo.open(picture(960, 32)), 0, **settings)
+        occlude(classifier_of("foreign"), Photo.open(picture(960, 32)), 0, **settings)
 
 
-def test_a_fixed_size_version_has_no_map_but_is_sent_to_occlusion(judge_of):
+def test_a_fixed_size_version_has_no_map_but_is_sent_to_occlusion(classifier_of):
     with pytest.raises(ConflictError, match="use occlusion"):
-        explain_map(judge_of("foreign"), Photo.open(picture()))
+        explain_map(classifier_of("foreign"), Photo.open(picture()))
 
 
 def test_classes_go_by_label_synset_or_index(registry):

@@ -1,5 +1,6 @@
 """The parts of the CUDA path that can be checked without a GPU. The `device` fixture covers the rest."""
 
+import inspect
 import io
 import itertools
 import types
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from msgspec.structs import replace
 from PIL import Image, ImageCms, ImageOps
 
 from cnnreg.errors import UnavailableError, UsageError
@@ -17,7 +19,7 @@ from cnnreg.service.inference.cuda import layout
 from cnnreg.service.inference.cuda.colour import colour_table
 from cnnreg.service.inference.cuda.faults import explained
 from tests.images.reference import ADOBE_RGB
-from tests.support import picture, run_half_precision, tiny_graph, tiny_weights
+from tests.support import TINY, picture, run_half_precision, tiny_graph, tiny_weights
 
 
 @pytest.fixture
@@ -42,31 +44,39 @@ def run_on_cpu(kernel, monkeypatch, rasters, table, normalization=((1, 1, 1), (0
     result = np.zeros((len(table), height, width, 3), np.float16)
     threads = itertools.product(range(width + 1), range(height + 1), range(len(table)))
     monkeypatch.setattr(kernel, "cp", np)
+    for name in ("_weight", "_clipped"):
+        monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
     monkeypatch.setattr(kernel, "jit", types.SimpleNamespace(grid=lambda _: next(threads)))
     for _ in range((width + 1) * (height + 1) * len(table)):
         kernel.cut_views(memory, table, np.array(normalization, np.float32), result)
     return result
 
 
-def view(canvas, corner, size, mirror=False):
-    return [0, 0, 1, mirror, *canvas, *corner, *size]
+def view(canvas, corner, size, mirror=False, style=0):
+    return [0, 0, 1, mirror, *canvas, style, *corner, *size]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_the_kernel_turns_resizes_crops_and_mirrors_as_pillow_does(kernel, monkeypatch, orientation):
-    images, table, expected = [], [], []
+@pytest.mark.parametrize("resampling", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+def test_the_kernel_turns_resizes_crops_and_mirrors_as_pillow_does(
+    kernel, monkeypatch, orientation, resampling
+):
+    images, table, expected, fill = [], [], [], (10, 140, 250)
+    style = views.style_of(replace(TINY, fill=fill, interpolation=resampling.name.lower()))
     for shape, canvas, top, left, mirror in [
         ((31, 23), (6, 7), 0, 0, False),
         ((20, 26), (9, 11), 3, 1, True),
         ((3, 2), (8, 9), 2, 2, False),
         ((1, 1), (6, 7), 0, 0, True),
+        ((9, 17), (3, 7), -1, 0, False),
+        ((17, 9), (8, 4), 1, -2, True),
     ]:
         images.append(np.random.default_rng(orientation).integers(0, 256, (*shape, 3), dtype=np.uint8))
-        table.append(view(canvas, (top, left), (6, 7), mirror))
+        table.append(view(canvas, (top, left), (6, 7), mirror, style))
         image = Image.fromarray(images[-1])
         image.getexif()[0x0112] = orientation
-        resized = ImageOps.exif_transpose(image).resize(canvas[::-1], Image.Resampling.BILINEAR)
-        crop = resized.crop((left, top, left + 7, top + 6))
+        resized = ImageOps.exif_transpose(image).resize(canvas[::-1], resampling)
+        (crop := Image.new("RGB", (7, 6), fill)).paste(resized, (-left, -top))
         expected.append(np.asarray(ImageOps.mirror(crop) if mirror else crop, int))
     stored = layout.rasters_of(each.__array_interface__ for each in images)
     rasters = layout.upright(stored, np.full(len(images), orientation))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 from cnnreg import Client
@@ -9,7 +10,7 @@ from cnnreg.errors import UnavailableError
 from tests import fake_gpu
 from tests.images.reference import ADOBE_RGB
 from tests.serving import Server, eventually
-from tests.support import cnnreg, encode, json_lines, picture, register_tiny
+from tests.support import TINY, cnnreg, encode, json_lines, picture, register_tiny
 
 pytest.importorskip("nvidia.nvimgcodec", reason="it is installed only on Linux x86-64")
 
@@ -55,6 +56,25 @@ def test_a_scoring_job_gives_the_rows_that_a_cpu_gives(registry, tmp_path, tta, 
         np.testing.assert_allclose(
             found["probabilities"] or 0, wanted["probabilities"] or 0, atol=0.01, err_msg=found["source"]
         )
+
+
+def test_an_ensemble_gives_each_member_its_own_preprocessing(registry, tmp_path):
+    padded = replace(TINY, resize=32, fit="pad", fill=(250, 9, 90), interpolation="bicubic", colours="stored")
+    register_tiny(registry, "padded", preprocessing=padded)
+    register_tiny(registry, "squashed", 1, preprocessing=replace(TINY, fit="squash"))
+    photo = picture(72, 49)
+    (tmp_path / "wide-gamut.jpg").write_bytes(encode(photo, "JPEG", icc_profile=ADOBE_RGB))
+    photo.putalpha(100)
+    (tmp_path / "transparent.png").write_bytes(encode(photo))
+
+    def probabilities(device, **settings):
+        words = ["padded+squashed", tmp_path / "wide-gamut.jpg", tmp_path / "transparent.png", "--top", 7]
+        words += ["--json", "--device", device, "--registry", tmp_path / "registry"]
+        records = json_lines(cnnreg("classify", *words, **settings).stdout)
+        return [{each["index"]: each["probability"] for each in record["top"]} for record in records]
+
+    on_gpu = probabilities("cuda:0", env=fake_gpu.environment("emulated"))
+    assert on_gpu == [pytest.approx(each, abs=0.005) for each in probabilities("cpu")]
 
 
 def test_a_worker_counts_its_fallbacks_and_is_replaced_after_a_fault(registry, tmp_path):

@@ -14,8 +14,9 @@ from cnnreg.images import probe
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
 from cnnreg.service.inference.batches import ImageBatch
 from cnnreg.service.inference.budget import Caller
-from cnnreg.service.inference.cpu import CpuBackend, CpuRunner, PillowDecoder, resize_on_cpu
+from cnnreg.service.inference.cpu import CpuBackend, CpuRunner, PillowDecoder
 from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.preprocessing import Canvases
 from cnnreg.service.requests.local import CHUNK_IMAGES, Loaded
 from cnnreg.service.requests.operations import Classify, MapScores
 from tests.serving import eventually
@@ -184,10 +185,10 @@ def test_an_unexpected_exception_fails_only_the_image_that_raised_it(registry, m
     def failing(data, *others):
         if data == PHOTOS[7]:
             raise ZeroDivisionError
-        return resize_on_cpu(data, *others)
+        return Canvases(data, *others)
 
     register_tiny(registry)
-    monkeypatch.setattr("cnnreg.service.inference.cpu.resize_on_cpu", failing)
+    monkeypatch.setattr("cnnreg.service.inference.cpu.Canvases", failing)
     with Classifier("tiny", registry=registry, device="cpu") as classifier:
         errors = {place: each.error for place, each in enumerate(classifier.classify(PHOTOS)) if each.error}
     assert errors == {7: "the engine failed: ZeroDivisionError"}

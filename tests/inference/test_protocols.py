@@ -206,7 +206,7 @@ def test_adaptive_is_no_default_where_all_probabilities_matter(engine, registry)
 @pytest.mark.parametrize(
     ("model", "options", "error", "message"),
     [
-        ("tiny", {"tta": "tencrop"}, UsageError, "the protocols are center, ten-crop, adaptive"),
+        ("tiny", {"tta": "tencrop"}, UsageError, "the protocols are center, ten-crop, dense"),
         ("tiny", {"tta": "vgg-150"}, UsageError, "about 224 pixels, not 32"),
         ("tiny", {"tta": "overfeat"}, UsageError, "offset pooling"),
         ("fixed", {"tta": "dense"}, UsageError, "fully-convolutional.*takes center, ten-crop, adaptive$"),

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from cnnreg.explain.crops import Crops
     from cnnreg.explain.explanation import Explanation
     from cnnreg.explain.inside import Subject
-    from cnnreg.explain.judge import Judge
     from cnnreg.explain.photos import Photo
+    from cnnreg.explain.windows import WindowClassifier
     from cnnreg.registry import Registry, Version
 
 _MOST_MAPS = 64
@@ -68,15 +68,15 @@ class _Models:
         return [self.registry.resolve(reference) for reference in self.references]
 
     @contextmanager
-    def judge(self, device: str) -> Iterator[Judge]:
-        from cnnreg.explain.judge import Judge
+    def classifier(self, device: str) -> Iterator[WindowClassifier]:
+        from cnnreg.explain.windows import WindowClassifier
         from cnnreg.service.inference.devices import open_backend
         from cnnreg.service.inference.engine import Engine
 
         (version,) = self.versions
         with Engine(open_backend(device, for_load=False)) as engine:
             remark(f"Device: {engine.backend.description}")
-            yield Judge(engine, version, self.registry.file)
+            yield WindowClassifier(engine, version, self.registry.file)
 
     def subject(self, position: int = 0) -> Subject:
         version = self.versions[position]  # a wrong name needn't wait for torch
@@ -136,8 +136,8 @@ def _map(models: _Models, image: Photo, name: str | None, scale: int | None, dev
     """A class's score map over the photo."""
     from cnnreg.explain.outside import explain_map
 
-    with models.judge(device) as judge:
-        return explain_map(judge, image, name, scale)
+    with models.classifier(device) as classifier:
+        return explain_map(classifier, image, name, scale)
 
 
 @_kind("occlusion")
@@ -153,8 +153,8 @@ def _occlusion(models: _Models, image: Photo, device: str, **choices: Any) -> Ex
     """Probability and top class as a grey square moves."""
     from cnnreg.explain.outside import explain_occlusion
 
-    with models.judge(device) as judge:
-        return explain_occlusion(judge, image, **choices)
+    with models.classifier(device) as classifier:
+        return explain_occlusion(classifier, image, **choices)
 
 
 @_kind("filters")
@@ -270,9 +270,9 @@ def _report(
         _Models(location, references),
         Request(photos=[*map(_open, images)], class_name=name, **choices),
     )
-    with models.judge(device) as judge:
-        report = make_report(models.registry, judge, request, _remark)
-    output = output or unused_name(judge.version.name, "report", ".html")
+    with models.classifier(device) as classifier:
+        report = make_report(models.registry, classifier, request, _remark)
+    output = output or unused_name(classifier.version.name, "report", ".html")
     report.write(output)
     kinds = list(dict.fromkeys(explanation.kind for explanation in report.explanations))
     summary = f"Shown: {listing(kinds)}. Left out: {listing(report.left_out)}."

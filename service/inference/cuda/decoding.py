@@ -22,7 +22,7 @@ from cnnreg.service.inference.cpu import PillowDecoder
 from cnnreg.service.inference.cuda import layout
 from cnnreg.service.inference.cuda.colour import colour_table
 from cnnreg.service.inference.cuda.gpu import Gpu
-from cnnreg.service.inference.views import Ints, Size
+from cnnreg.service.inference.views import AS_STORED, DEFERRED, Ints, Size
 
 CACHED_COLOUR_TABLES = 64  # of 0.4 MB each
 _KEPT_BYTES = 2**31
@@ -39,11 +39,29 @@ class UploadingDecoder:
         self.depth, self.accepts, self.batch_size = pillow.depth, pillow.accepts, pillow.batch_size
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        canvases = canvases & np.array(
+            [-1, -1, ~DEFERRED]
+        )  # the kernel resizes only what a view shows anyway
         # From twice the size, a second resize changes as little as decoding at reduced size does.
-        alike = (canvases == canvases[:, :1]).all(axis=(1, 2))[:, None]
-        sizes = np.where(alike, canvases[:, 0], np.minimum(images.sizes, 2 * canvases.max(axis=1)))
-        decoded, errors = self._pillow.decode(images, sizes[:, None])
-        return _sources([self._gpu.upload(*each.values()) if each else None for each in decoded]), errors
+        sizes, colours = (
+            np.minimum(images.sizes, 2 * canvases[..., :2].max(axis=1)),
+            canvases[..., 2] & AS_STORED,
+        )
+        sizes = np.where(colours.any(axis=1, keepdims=True), images.sizes, sizes)
+        copies = [np.column_stack([sizes, style]) for style in (colours.min(axis=1), colours.max(axis=1))]
+        alike = (canvases == canvases[:, :1]).all(axis=(1, 2), keepdims=True)
+        return self._upload(images, np.where(alike, canvases[:, :1], np.stack(copies, axis=1)))
+
+    def _upload(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
+        """An ensemble may need an image both in sRGB and as stored. The second then lies below the first."""
+        decoded, errors = self._pillow.decode(images, canvases)
+        copies = [[each[canvas] for canvas in sorted(each or ())] for each in decoded]
+        stacked = (np.concatenate(each) if len(each) > 1 else each[0] if each else None for each in copies)
+        sources = _sources([None if each is None else self._gpu.upload(each) for each in stacked])
+        rasters, twice = sources["raster"], np.array([len(each) > 1 for each in copies])
+        rasters[twice, layout.HEIGHT] //= 2
+        rasters[twice, layout.TO_STORED] = rasters[twice, layout.HEIGHT] * rasters[twice, layout.ROW_STEP]
+        return sources, errors
 
 
 class Codecs:

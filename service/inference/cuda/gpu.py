@@ -1,24 +1,21 @@
 """A GPU's streams and memory, and the launch of the kernel that cuts views."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import cupy as cp
 import numpy as np
-from cupyx import jit
 
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.cuda.faults import explained
-from cnnreg.service.inference.cuda.kernel import cut_views
+from cnnreg.service.inference.cuda.kernel import compiled, cut_views
 from cnnreg.service.inference.cuda.layout import MEMORY_LENGTH, MEMORY_START, kernel_table
 from cnnreg.service.inference.cuda.memory import NetworkMemory
 from cnnreg.service.inference.views import Ints, Size
 
 BLOCK = Size(8, 32)
-with warnings.catch_warnings(action="ignore", category=FutureWarning):  # CuPy calls its JIT experimental
-    _cut_views = jit.rawkernel()(cut_views)
+_cut_views = compiled(cut_views)
 
 
 class Gpu:

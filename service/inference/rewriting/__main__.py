@@ -4,14 +4,17 @@ import shutil
 import sys
 from pathlib import Path
 
-from cnnreg.service.inference.prepared import FOR_GPU
+from cnnreg.service.inference.prepared import COUNT, FOR_GPU
 from cnnreg.service.inference.rewriting import rewrite
 from cnnreg.service.inference.rewriting.checking import same_answers
+from cnnreg.service.inference.rewriting.counting import multiply_adds
 from cnnreg.service.inference.rewriting.half import to_half_precision
 
 form, graph, target, side = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4])
 if form == FOR_GPU:
     target.write_bytes(to_half_precision(graph))
+elif form == COUNT:
+    target.with_name(COUNT).write_text(str(multiply_adds(graph)))
 elif rewrite(graph, target) and not same_answers(graph, target, side):
     shutil.rmtree(target.parent)
     target.parent.mkdir()

@@ -18,4 +18,7 @@ def _rawkernel(kernel):
     return launch if cupy.device.COMPUTES else lambda *_: None
 
 
-jit = SimpleNamespace(rawkernel=lambda: _rawkernel, grid=lambda _: _thread.place)
+jit = SimpleNamespace(
+    rawkernel=lambda device: (lambda function: function) if device else _rawkernel,
+    grid=lambda _: _thread.place,
+)

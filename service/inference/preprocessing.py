@@ -1,0 +1,83 @@
+"""A version's preprocessing on a CPU, with Pillow: from a file or pixels to the views that a network sees."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from PIL import Image
+
+from cnnreg.images import Header, Picture, probe, read_image
+from cnnreg.registry.manifest import Preprocessing
+from cnnreg.service.inference import views
+from cnnreg.service.inference.batches import Pixels
+from cnnreg.service.inference.views import AS_STORED, BICUBIC, DEFERRED, MIRROR, SIZE, STYLED_CANVAS, Size
+
+Content = bytes | Header | Pixels  # a file, or upright RGB pixels
+
+
+class Canvases(dict[tuple[int, ...], Pixels]):
+    """One image, upright, by the height, width and style of each canvas. Raises InputError.
+
+    A canvas that is `DEFERRED` is resized when it is first asked for, so the decoded image is kept for it.
+    """
+
+    def __init__(self, content: Content, canvases: Iterable[Sequence[int]]) -> None:
+        wanted = set(map(tuple, canvases))
+        colours = {style & AS_STORED for *_, style in wanted}
+        self._decoded = {each: _decode(content, wanted, as_stored=bool(each)) for each in colours}
+        immediate = [canvas for canvas in wanted if not canvas[-1] & DEFERRED]
+        for canvas in immediate:
+            self.__missing__(canvas)
+        if len(immediate) == len(wanted):
+            self._decoded.clear()
+
+    def __missing__(self, canvas: tuple[int, ...]) -> Pixels:
+        height, width, style = canvas
+        decoded, resampling = self._decoded[style & AS_STORED], resampling_of(style)
+        if isinstance(decoded, Picture):
+            decoded = decoded.resized(width, height, resampling)
+        elif decoded.shape[:2] != (height, width):
+            decoded = np.asarray(Image.fromarray(decoded).resize((width, height), resampling))
+        return self.setdefault(canvas, decoded)
+
+    def cut(self, view: Sequence[int], pixels: Pixels) -> None:
+        """Write a view into `pixels`. `view` is its row of a view table, from MIRROR on."""
+        mirror, *canvas, top, left, height, width = view
+        window = self[tuple(canvas)][max(top, 0) : top + height, max(left, 0) : left + width]
+        if mirror:
+            pixels = pixels[:, ::-1]
+        if window.shape != pixels.shape:
+            pixels[...] = views.fill_of(canvas[-1])
+            pixels = pixels[max(-top, 0) :, max(-left, 0) :][: window.shape[0], : window.shape[1]]
+        pixels[...] = window
+
+
+def centre_input(content: Content, preprocessing: Preprocessing) -> Pixels:
+    """The [height, width, 3] pixels that `center` gives a version's graph on a CPU. Raises InputError."""
+    content = probe(content) if isinstance(content, bytes) else content
+    (view,) = views.centre_crop(np.array([_size(content)]), preprocessing.resize, preprocessing)[0]
+    view[views.STYLE] = views.style_of(preprocessing)
+    pixels = np.empty((*view[SIZE], 3), np.uint8)
+    Canvases(content, [view[STYLED_CANVAS].tolist()]).cut(view[MIRROR:].tolist(), pixels)
+    return pixels
+
+
+def resampling_of(style: int) -> Image.Resampling:
+    return Image.Resampling.BICUBIC if style & BICUBIC else Image.Resampling.BILINEAR
+
+
+def _size(content: Header | Pixels) -> Size:
+    return Size(content.height, content.width) if isinstance(content, Header) else Size(*content.shape[:2])
+
+
+def _decode(content: Content, canvases: Iterable[Sequence[int]], *, as_stored: bool) -> Picture | Pixels:
+    if isinstance(content, np.ndarray):
+        return content
+    header = probe(content) if isinstance(content, bytes) else content
+    short = min(header.height, header.width)
+    # A squashed canvas may need more detail along one side than its short side tells. The decoder keeps
+    # twice the scale, so three quarters still leave a margin, and let a slight stretch pass.
+    scales = (
+        max(min(height, width), 3 * short * max(height / header.height, width / header.width) // 4)
+        for height, width, _ in canvases
+    )
+    return read_image(header, int(max(scales)), as_stored=as_stored)
