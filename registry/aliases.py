@@ -1,46 +1,39 @@
-"""Aliases: moving them, sending a share to a canary, rolling back, and the record of it all."""
+"""Aliases: moving them, trying a candidate as a canary or a shadow, and rolling back."""
 
-import getpass
-import os
-import socket
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-import msgspec
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, case, delete, insert, select
 
 from cnnreg.errors import ConflictError, UsageError
-from cnnreg.registry import index
+from cnnreg.registry import history, index
 from cnnreg.registry.core import Registry
+from cnnreg.registry.history import Action, Event
 from cnnreg.registry.records import Version
-from cnnreg.registry.references import DEFAULT_ALIAS, Reference
-from cnnreg.registry.schema import aliases, moves, now, versions
+from cnnreg.registry.references import DEFAULT_ALIAS, MAX_NOTE_LENGTH, Reference
+from cnnreg.registry.schema import aliases, moves, versions
 
 ABSENT = 0  # as `expect`: the alias must not exist yet
-
-Action = Literal["move", "canary", "end canary", "rollback", "remove"]
-
-
-class Move(msgspec.Struct, frozen=True):
-    """One line of history. A canary starts from the stable version, and ends back to it."""
-
-    name: str
-    alias: str
-    action: Action
-    source: int | None = msgspec.field(name="from")
-    target: int | None = msgspec.field(name="to")
-    share: float | None
-    actor: str
-    time: datetime
 
 
 @dataclass(frozen=True)
 class _State:
+    """An alias's row."""
+
     number: int
     earlier: list[int]
-    canary: int | None = None
+    default_tta: str | None = None
+    canary: int | None = None  # the candidate, which may be a shadow instead
     share: float = 0
+    shadow: bool = False
+
+    @property
+    def role(self) -> str:
+        return "shadow" if self.shadow else "canary"
+
+    def without_candidate(self) -> _State:
+        return _State(self.number, self.earlier, self.default_tta)
 
 
 def parse_alias(text: str) -> Reference:
@@ -53,66 +46,84 @@ def parse_alias(text: str) -> Reference:
 
 
 def move(
-    registry: Registry, alias: str, number: int, *, share: float = 100, expect: int | None = None
-) -> Move | None:
+    registry: Registry,
+    alias: str,
+    number: int,
+    *,
+    share: float = 100,
+    shadow: bool = False,
+    default_tta: str | None = None,
+    expect: int | None = None,
+    note: str | None = None,
+) -> Event | None:
     """Send `share` percent of an alias's images to a version. Returns None if that is so already.
 
     Below 100 the version is a canary beside the stable one; 100 makes it the stable one, and ends any canary.
+    A `shadow` is run on its share, but answers none of it. `default_tta` is as for `set_default_tta`.
     With `expect`, the move happens only if that is the stable version now.
     """
     reference = parse_alias(alias)
     if not 0 <= share <= 100:
         raise UsageError(f"a share is a percentage from 0 to 100, not {share:g}")
     with registry.database.writing(urgent=True) as connection:
-        _eligible(connection, reference, number)
+        version = _eligible(connection, reference, number)
         old = _read(connection, reference, expect)
-        if share == 100:
-            if old is None:
-                return _write(connection, reference, _State(number, []), "move", None, number)
-            if number == old.number:
-                return _end_canary(connection, reference, old)
-            new = _State(number, [*old.earlier, old.number])
-            return _write(connection, reference, new, "move", old.number, number)
-        if old is None:
-            raise ConflictError(
-                f"a canary needs a stable version beside it: first `cnnreg alias {reference} N`"
-            )
-        if number == old.number:
-            raise ConflictError(f"{reference} points at version {number} already: a canary must be another")
-        if share == 0:
-            return _end_canary(connection, reference, old) if number == old.canary else None
-        new = _State(old.number, old.earlier, number, share)
-        return None if new == old else _write(connection, reference, new, "canary", old.number, number)
+        if shadow or share < 100:
+            new = _with_candidate(reference, old, version, share, shadow)
+        elif old is None:
+            new = _State(number, [])
+        elif number == old.number:
+            new = old.without_candidate()
+        else:
+            new = _State(number, [*old.earlier, old.number], old.default_tta)
+        if default_tta is not None:
+            new = replace(new, default_tta=default_tta or None)
+        return None if new == old else _change(connection, reference, old, new, note)
 
 
-def rollback(registry: Registry, alias: str, *, expect: int | None = None) -> Move:
-    """Undo a removal, or end the canary if there is one; else step back, one version further each time."""
+def set_default_tta(
+    registry: Registry, alias: str, protocol: str, *, expect: int | None = None, note: str | None = None
+) -> Event | None:
+    """Choose the protocol for callers of the alias who name none; with "", each version's own."""
+    reference = parse_alias(alias)
+    with registry.database.writing(urgent=True) as connection:
+        old = _read_existing(connection, reference, expect)
+        new = replace(old, default_tta=protocol or None)
+        return None if new == old else _change(connection, reference, old, new, note)
+
+
+def rollback(registry: Registry, alias: str, *, expect: int | None = None, note: str | None = None) -> Event:
+    """Undo a removal, or end the canary or shadow; else step back, one version further each time."""
     reference = parse_alias(alias)
     with registry.database.writing(urgent=True) as connection:
         old = _read(connection, reference, expect)
+        if old and old.canary:
+            return _change(connection, reference, old, old.without_candidate(), note)
         if old is None:
-            return _bring_back(connection, reference)
-        if ended := _end_canary(connection, reference, old):
-            return ended
-        new = _step_back(connection, reference.name, old.earlier, old.number)
-        if new is None:
+            new = _before_removal(connection, reference)
+        elif previous := _step_back(connection, reference.name, old.earlier, old.number):
+            new = previous
+        else:
             raise ConflictError(f"{reference} has no version to roll back to; it stays at {old.number}")
-        return _write(connection, reference, new, "rollback", old.number, new.number)
+        new = replace(new, default_tta=_last_default_tta(connection, reference, new.number))
+        return _write(connection, reference, new, "rollback", old.number if old else None, new.number, note)
 
 
-def remove(registry: Registry, alias: str, *, expect: int | None = None, force: bool = False) -> Move:
+def remove(
+    registry: Registry, alias: str, *, expect: int | None = None, force: bool = False, note: str | None = None
+) -> Event:
     """Remove an alias. It takes `force` if the bare name would then lead elsewhere."""
     reference = parse_alias(alias)
     with registry.database.writing(urgent=True) as connection:
         old, name = _read_existing(connection, reference, expect), reference.name
         if reference.alias == DEFAULT_ALIAS and not force:
             newest = index.newest(connection, versions.c.name == name, index.LIVE, index.TRAINED)
-            if newest and (old.canary or newest.number != old.number):
+            if newest and ((old.canary and not old.shadow) or newest.number != old.number):
                 raise ConflictError(
                     f"without {reference}, all images for {name} would go to the newest version, {newest}; "
                     "add --force if you mean that"
                 )
-        return _write(connection, reference, None, "remove", old.number, None)
+        return _write(connection, reference, None, "remove", old.number, None, note)
 
 
 def contenders(
@@ -130,19 +141,20 @@ def contenders(
         return index.numbered(connection, reference.name, state.number), candidate
 
 
-def history(registry: Registry, name: str) -> list[Move]:
-    """The moves of `name@alias`, or of all of a name's aliases, oldest first."""
-    reference = Reference.parse(name)
-    if reference.number is not None:
-        raise UsageError(f"history is kept by NAME or NAME@ALIAS: try `cnnreg history {reference.name}`")
-    query = select(*moves.c[Move.__struct_fields__]).filter_by(name=reference.name).order_by(moves.c.id)
-    if reference.alias:
-        query = query.filter_by(alias=reference.alias)
-    with registry.database.reading() as connection:
-        found = [Move(*row) for row in connection.execute(query)]
-        if not found and (reference.alias or not index.newest(connection, versions.c.name == reference.name)):
-            raise index.not_found(connection, reference)
-    return found
+def record_gate(
+    registry: Registry,
+    alias: str,
+    current: Version,
+    candidate: Version,
+    result: Mapping[str, Any],
+    refusal: str | None,
+) -> None:
+    """Attach a gate's figures to the candidate, and put its verdict in the alias's history."""
+    reference, reason = parse_alias(alias), refusal and refusal[:MAX_NOTE_LENGTH]
+    action: Action = "gate refused" if refusal else "gate passed"
+    with registry.database.writing() as connection:
+        index.attach(connection, candidate, index.GATE, {**result, "alias": reference.alias})
+        history.record(connection, reference, action, current.number, candidate.number, reason)
 
 
 def check_unused(connection: Connection, version: Version) -> None:
@@ -153,7 +165,7 @@ def check_unused(connection: Connection, version: Version) -> None:
         previous = _step_back(connection, version.name, state.earlier, state.number)
         if version.number == state.canary:
             raise ConflictError(
-                f"{version} is the canary of {reference}: `cnnreg rollback {reference}` ends it"
+                f"{version} is the {state.role} of {reference}: `cnnreg rollback {reference}` ends it"
             )
         if version.number == state.number or (previous and version.number == previous.number):
             relation = "points at" if version.number == state.number else "would roll back to"
@@ -169,6 +181,26 @@ def _eligible(connection: Connection, reference: Reference, number: int) -> Vers
     return version
 
 
+def _with_candidate(
+    reference: Reference, old: _State | None, version: Version, share: float, shadow: bool
+) -> _State:
+    role, number = "shadow" if shadow else "canary", version.number
+    if old is None:
+        raise ConflictError(f"a {role} needs a stable version beside it: first `cnnreg alias {reference} N`")
+    if number == old.number:
+        raise ConflictError(f"{reference} points at version {number} already: a {role} must be another")
+    if share == 0:
+        return old.without_candidate() if number == old.canary else old
+    if shadow and not version.manifest.labels:
+        raise UsageError(f"{version} is a backbone, and a shadow is compared by its classes")
+    if shadow and not old.shadow and old.canary not in (None, number):
+        raise ConflictError(
+            f"{reference} has the canary {version.name}:{old.canary}, and takes one candidate at a time: "
+            f"promote it, or end it with `cnnreg rollback {reference}`"
+        )
+    return replace(old, canary=number, share=share, shadow=shadow)
+
+
 def _step_back(connection: Connection, name: str, earlier: list[int], current: int | None) -> _State | None:
     for position, number in reversed(list(enumerate(earlier))):
         if number != current and index.newest(connection, index.is_version(name, number), index.LIVE):
@@ -176,8 +208,8 @@ def _step_back(connection: Connection, name: str, earlier: list[int], current: i
     return None
 
 
-def _bring_back(connection: Connection, reference: Reference) -> Move:
-    """Make a removed alias again, with the past that its history shows, but without any canary."""
+def _before_removal(connection: Connection, reference: Reference) -> _State:
+    """A removed alias, with the past that its history shows, but without any candidate."""
     query = select(*moves.c["action", "source", "target"]).filter_by(
         name=reference.name, alias=reference.alias
     )
@@ -196,23 +228,27 @@ def _bring_back(connection: Connection, reference: Reference) -> Move:
             f"{reference} was removed, and its versions were deleted; `cnnreg list --deleted` shows what "
             "can be restored"
         )
-    return _write(connection, reference, state, "rollback", None, state.number)
+    return state
 
 
-def _end_canary(connection: Connection, reference: Reference, old: _State) -> Move | None:
-    if old.canary is None:
-        return None
-    return _write(
-        connection, reference, _State(old.number, old.earlier), "end canary", old.canary, old.number
+def _last_default_tta(connection: Connection, reference: Reference, number: int) -> str | None:
+    """The alias's, when this version was last its stable one."""
+    stable_afterwards = case(
+        (moves.c.action.in_(["canary", "shadow"]), moves.c.source),
+        (~moves.c.action.startswith("gate"), moves.c.target),
     )
+    query = select(moves.c.default_tta).filter_by(name=reference.name, alias=reference.alias)
+    return connection.scalar(query.where(stable_afterwards == number).order_by(moves.c.id.desc()).limit(1))
 
 
 def _read(connection: Connection, reference: Reference, expect: int | None) -> _State | None:
-    row = connection.execute(select(aliases).filter_by(name=reference.name, alias=reference.alias)).first()
+    row = index.alias_row(connection, reference.name, reference.alias)
     if expect not in (None, row.number if row else ABSENT):
         actual = f"points at version {row.number}" if row else "does not exist"
         raise ConflictError(f"{reference} {actual}, but {expect or 'none'} was expected; nothing changed")
-    return _State(row.number, row.earlier, row.canary, row.share) if row else None
+    if row is None:
+        return None
+    return _State(row.number, row.earlier, row.default_tta, row.canary, row.share, bool(row.shadow))
 
 
 def _read_existing(connection: Connection, reference: Reference, expect: int | None) -> _State:
@@ -222,6 +258,22 @@ def _read_existing(connection: Connection, reference: Reference, expect: int | N
     return state
 
 
+def _change(
+    connection: Connection, reference: Reference, old: _State | None, new: _State, note: str | None
+) -> Event:
+    """Write a new state, under the name of its largest difference from the old."""
+    step: tuple[Action, int | None, int]
+    if old is None or new.number != old.number:
+        step = "move", old.number if old else None, new.number
+    elif (new.canary, new.share, new.shadow) == (old.canary, old.share, old.shadow):
+        step = "default tta", new.number, new.number
+    elif new.canary:
+        step = "shadow" if new.shadow else "canary", new.number, new.canary
+    else:
+        step = "end shadow" if old.shadow else "end canary", old.canary, new.number
+    return _write(connection, reference, new, *step, note)
+
+
 def _write(
     connection: Connection,
     reference: Reference,
@@ -229,23 +281,20 @@ def _write(
     action: Action,
     source: int | None,
     target: int | None,
-) -> Move:
-    assert reference.alias is not None
+    note: str | None,
+) -> Event:
     key = {"name": reference.name, "alias": reference.alias}
     connection.execute(delete(aliases).filter_by(**key))
-    if state is not None:
-        connection.execute(insert(aliases).values(**key, **vars(state)))
-    share = state.share if state and state.canary else None
-    made = Move(reference.name, reference.alias, action, source, target, share, _actor(), now())
-    connection.execute(insert(moves).values(msgspec.structs.asdict(made)))
-    return made
-
-
-def _actor() -> str:
-    if named := os.getenv("CNNREG_ACTOR"):
-        return named
-    try:
-        user = getpass.getuser()
-    except KeyError, OSError:  # containers often run as a user with no name
-        user = f"uid {os.getuid()}"
-    return f"{user}@{socket.gethostname()}"
+    if state is None:
+        return history.record(connection, reference, action, source, target, note)
+    connection.execute(insert(aliases).values(**key, **vars(state)))
+    return history.record(
+        connection,
+        reference,
+        action,
+        source,
+        target,
+        note,
+        share=state.share or None,
+        default_tta=state.default_tta,
+    )

@@ -7,17 +7,17 @@ from typing import Any
 
 import msgspec
 import platformdirs
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, select, update
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError, listing
-from cnnreg.registry import index, markers
+from cnnreg.registry import history, index, markers
 from cnnreg.registry.backends import SQLite, backend_at
 from cnnreg.registry.blobs import FolderStore, Store
 from cnnreg.registry.database import Database
 from cnnreg.registry.manifest import MANIFEST_FILE, Manifest
 from cnnreg.registry.records import Attachment, Route, Summary, Version
-from cnnreg.registry.references import Reference, check_name
-from cnnreg.registry.schema import attachments, now, settings, versions
+from cnnreg.registry.references import Reference, check_name, checked_note
+from cnnreg.registry.schema import attachments, settings, versions
 
 
 class Registry:
@@ -123,6 +123,7 @@ class Registry:
                 if not store.holds(blob):
                     blobs[filename] = store.put(files[filename])
             version = index.add(connection, name, msgspec.structs.replace(manifest, files=blobs))
+            history.record(connection, Reference(name), "register", None, version.number)
         marker_store = self.marker_store()
         with self.database.writing() as connection:
             for marker in markers.of_versions(connection, index.is_version(name, version.number)):
@@ -130,11 +131,21 @@ class Registry:
         return version
 
     def attach(self, version: Version, kind: str, result: Mapping[str, Any]) -> None:
-        key = {"name": version.name, "number": version.number}
-        encoded = msgspec.json.encode(result).decode()
         with self.database.writing() as connection:
-            index.numbered(connection, version.name, version.number)
-            connection.execute(insert(attachments).values(**key, kind=kind, created=now(), result=encoded))
+            index.attach(connection, version, kind, result)
+
+    def annotate(self, version: Version, note: str | None) -> None:
+        """Set a version's note; "" removes it, and None does nothing. History keeps the earlier ones."""
+        if note is None:
+            return
+        note, name, number = checked_note(note), version.name, version.number
+        with self.database.writing() as connection:
+            index.numbered(connection, name, number)
+            change = update(versions).where(
+                index.is_version(name, number), versions.c.note.is_distinct_from(note)
+            )
+            if connection.execute(change.values(note=note)).rowcount:
+                history.record(connection, Reference(name), "note", None, number, note)
 
     def attachments(self, version: Version) -> list[Attachment]:
         """Oldest first."""

@@ -1,4 +1,4 @@
-"""Transactions on the index, which is created or migrated when it has to be.
+"""Transactions on the index, which the first write creates or migrates.
 
 Readers see one snapshot. Writers take turns under one lock, so what a writer has read stays true
 until it commits: version numbers, conditional moves and garbage collection all rest on that.
@@ -13,7 +13,7 @@ from sqlalchemy import Connection, NullPool, create_engine, exc, inspect
 
 from cnnreg.errors import ConflictError, NotFoundError, UnavailableError
 from cnnreg.registry.backends import Backend
-from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
+from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, format_of, metadata
 
 _READ_ONLY = re.compile("readonly database|read-only transaction|permission denied for")
 _alembic_lock = threading.Lock()  # Alembic keeps its context in globals
@@ -29,17 +29,15 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A registry that does not exist yet reads as empty, and is not created."""
+        """A registry that does not exist yet reads as empty, and is not created.
+
+        One of an older format is read as it is: it may be read-only, and older servers may still follow it.
+        """
         if self.may_exist():
             with self._transaction(self.backend.begin_reading) as connection:
-                found = self._format(connection)
-                if found == FORMAT:
+                if self._format(connection) is not None:
                     yield connection
                     return
-            if found is not None:
-                with self.writing() as connection:
-                    yield connection
-                return
         with create_engine("sqlite://", poolclass=NullPool).connect() as empty:
             metadata.create_all(empty)
             yield empty
@@ -65,6 +63,17 @@ class Database:
             if self._seen:
                 self.backend.keep_reserve()
 
+    def migrate(self) -> int:
+        """Bring the index to the present format, as any write would. Returns the format that it had."""
+        with self.reading() as connection:
+            found = format_of(connection)
+        if not self._seen:
+            raise NotFoundError(f"there is no registry at {self.backend}")
+        if found != FORMAT:
+            with self.writing():
+                pass
+        return found
+
     @contextmanager
     def _transaction(self, preamble: tuple[str, ...]) -> Iterator[Connection]:
         try:
@@ -74,6 +83,11 @@ class Database:
                 yield connection
         except (exc.DBAPIError, exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            if cause.startswith("must be owner"):
+                raise ConflictError(
+                    f"the registry {self.backend} has an older format, which only the owner of its tables "
+                    "can migrate: run `cnnreg migrate` as that role"
+                ) from None
             if preamble == self.backend.begin_writing and _READ_ONLY.search(cause):
                 raise ConflictError(
                     f"the registry {self.backend} is read-only for you ({cause}): "
@@ -91,7 +105,7 @@ class Database:
                 f"the registry {self.backend} has format {found}, and this release reads up to {FORMAT}: "
                 "upgrade cnnreg"
             )
-        self._seen = True
+        self._seen, connection.info["format"] = True, found
         return found
 
 
@@ -103,3 +117,4 @@ def _migrate(connection: Connection) -> None:
     config.set_main_option("script_location", "cnnreg.registry:migrations")
     with _alembic_lock:
         command.upgrade(config, "head")
+    connection.info["format"] = FORMAT

@@ -2,22 +2,41 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, Row, and_, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, insert, select, update
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, listing
 from cnnreg.registry.manifest import Manifest
-from cnnreg.registry.records import Route, Summary, Version
+from cnnreg.registry.records import Accuracy, Route, Summary, Version
 from cnnreg.registry.references import DEFAULT_ALIAS, Reference
-from cnnreg.registry.schema import aliases, attachments, classes, models, now, versions
+from cnnreg.registry.schema import aliases, attachments, classes, models, now, readable, versions
 
 LIVE = versions.c.deleted.is_(None)
 TRAINED = versions.c.origin != "untrained"
 
+EVALUATION, TUNING, GATE = "evaluation", "tuning", "gate"  # kinds of attachment
+
 _Classes = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+class _Training(msgspec.Struct):
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+
+
+class _Details(msgspec.Struct):
+    training: _Training = msgspec.field(default_factory=_Training)
+
+
+class _TrainedManifest(msgspec.Struct):
+    """The little of a manifest that a list needs."""
+
+    details: _Details
 
 
 def is_version(name: str, number: int) -> ColumnElement[bool]:
@@ -33,7 +52,7 @@ def decode_manifest(row: Row[Any]) -> Manifest:
 
 
 def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version | None:
-    query = select(versions, classes.c.content).join(classes).where(*conditions)
+    query = select(*readable(connection, versions), classes.c.content).join(classes).where(*conditions)
     row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
     if row is None:
         return None
@@ -50,7 +69,7 @@ def _thresholds(connection: Connection, name: str, number: int) -> dict[str, flo
     """Each protocol's, from the newest tuning that has it."""
     query = (
         select(attachments.c.result)
-        .filter_by(name=name, number=number, kind="tuning")
+        .filter_by(name=name, number=number, kind=TUNING)
         .order_by(attachments.c.id)
     )
     tunings = (msgspec.json.decode(result) for result in connection.scalars(query))
@@ -70,16 +89,19 @@ def numbered(connection: Connection, name: str, number: int) -> Version:
     return version
 
 
+def alias_row(connection: Connection, name: str, alias: str | None) -> Row[Any] | None:
+    query = select(*readable(connection, aliases)).where(aliases.c.name == name, aliases.c.alias == alias)
+    return connection.execute(query).first()
+
+
 def route(connection: Connection, reference: Reference) -> Route:
     name = reference.name
     if reference.number is not None:
         return Route(numbered(connection, name, reference.number))
-    alias = connection.execute(
-        select(aliases).filter_by(name=name, alias=reference.alias or DEFAULT_ALIAS)
-    ).first()
-    if alias is not None:
-        canary = numbered(connection, name, alias.canary) if alias.canary else None
-        return Route(numbered(connection, name, alias.number), canary, alias.share)
+    if alias := alias_row(connection, name, reference.alias or DEFAULT_ALIAS):
+        candidate = numbered(connection, name, alias.canary) if alias.canary else None
+        canary, shadow = (None, candidate) if alias.shadow else (candidate, None)
+        return Route(numbered(connection, name, alias.number), canary, alias.share, shadow, alias.default_tta)
     version = None if reference.alias else newest(connection, versions.c.name == name, LIVE, TRAINED)
     if version is None:
         raise not_found(connection, reference)
@@ -110,21 +132,58 @@ def not_found(connection: Connection, reference: Reference) -> NotFoundError:
 
 def summaries(connection: Connection, *conditions: ColumnElement[bool]) -> list[Summary]:
     stable: dict[tuple[str, int], tuple[str, ...]] = defaultdict(tuple)
-    canaries: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
-    for row in connection.execute(select(aliases).order_by(aliases.c.alias)):
+    canaries, shadows = (defaultdict[tuple[str, int], dict[str, float]](dict) for _ in range(2))
+    for row in connection.execute(select(*readable(connection, aliases)).order_by(aliases.c.alias)):
         stable[row.name, row.number] += (row.alias,)
         if row.canary:
-            canaries[row.name, row.canary][row.alias] = row.share
+            (shadows if row.shadow else canaries)[row.name, row.canary][row.alias] = row.share
 
-    query = select(*versions.c["name", "number", "network", "origin", "created", "deleted"], TRAINED)
+    columns = {each.name: each for each in readable(connection, versions)}
+    attached = (  # before format 2, which keeps the gist with the version
+        select(attachments.c.result)
+        .filter_by(name=versions.c.name, number=versions.c.number, kind=EVALUATION)
+        .order_by(attachments.c.id.desc())
+        .limit(1)
+    )
+    query = select(
+        *versions.c["name", "number", "network", "origin"],
+        TRAINED,
+        *versions.c["created", "deleted"],
+        columns["note"],
+        func.coalesce(columns["accuracy"], attached.scalar_subquery()),
+        case((versions.c.origin == "trained", versions.c.manifest)),
+    )
+    found = []
+    for row in connection.execute(query.where(*conditions)):
+        name, number, network, origin, trained, created, deleted, note, evaluation, manifest = row
+        key, accuracy = (name, number), _accuracy(evaluation, manifest)
+        facts = network, origin, trained, stable[key], canaries[key], created, deleted, shadows[key]
+        found.append(Summary(*key, *facts, note, accuracy))
     # Sorted here, because each database has its own order for text.
-    rows = sorted(map(tuple, connection.execute(query.where(*conditions))))
-    return [
-        Summary(
-            model, number, network, origin, trained, stable[model, number], canaries[model, number], *times
-        )
-        for model, number, network, origin, *times, trained in rows
-    ]
+    return sorted(found, key=lambda each: (each.name, each.number))
+
+
+def _accuracy(evaluation: str | None, manifest: str | None) -> Accuracy | None:
+    with suppress(msgspec.DecodeError):  # anyone may attach anything, and a list must still be given
+        if evaluation:
+            return msgspec.json.decode(evaluation, type=Accuracy)
+        if manifest:
+            held_out = msgspec.json.decode(manifest, type=_TrainedManifest).details.training
+            return (
+                None if held_out.accuracy is None else Accuracy(held_out.accuracy, held_out.balanced_accuracy)
+            )
+    return None
+
+
+def attach(connection: Connection, version: Version, kind: str, result: Mapping[str, Any]) -> None:
+    name, number, encoded = version.name, version.number, msgspec.json.encode(result).decode()
+    numbered(connection, name, number)
+    connection.execute(
+        insert(attachments).values(name=name, number=number, kind=kind, created=now(), result=encoded)
+    )
+    if kind == EVALUATION and (accuracy := _accuracy(encoded, None)):
+        gist = msgspec.json.encode(accuracy).decode()
+        connection.execute(update(versions).where(is_version(name, number)).values(accuracy=gist))
 
 
 def check_labels(connection: Connection, name: str, labels: tuple[str, ...]) -> None:

@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from cnnreg.registry.manifest import Manifest
+
+Role = Literal["stable", "canary", "shadow"]
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,29 @@ class Version:
 
 @dataclass(frozen=True)
 class Route:
-    """Where a reference leads now: to `stable`, except for `share` percent of images."""
+    """Where a reference leads now: to `stable`. A canary answers `share` percent of images in its place.
+
+    A shadow is run on that share too, but answers none. A route never has both.
+    """
 
     stable: Version
     canary: Version | None = None
     share: float = 0
-    # Compared, unlike the versions' own, so that a server sees a route change when they do.
-    _thresholds: str = field(init=False, repr=False)
+    shadow: Version | None = None
+    default_tta: str | None = None  # for callers who name no protocol
 
-    def __post_init__(self) -> None:
-        thresholds = [each.thresholds for each in (self.stable, self.canary) if each]
-        object.__setattr__(self, "_thresholds", repr(thresholds))
+    @property
+    def answering(self) -> list[Version]:
+        return [self.stable, self.canary] if self.canary else [self.stable]
+
+    @property
+    def roles(self) -> dict[Role, Version]:
+        roles: dict[Role, Version | None] = {
+            "stable": self.stable,
+            "canary": self.canary,
+            "shadow": self.shadow,
+        }
+        return {role: version for role, version in roles.items() if version}
 
     def pick(self, image: bytes) -> Version:
         """The same for the same bytes in every process. Raising the share only adds to the canary's."""
@@ -46,6 +60,16 @@ class Route:
             return self.stable
         lot = int.from_bytes(hashlib.sha256(image).digest()[:4]) / 2**32
         return self.canary if lot < self.share / 100 else self.stable
+
+
+class Accuracy(msgspec.Struct, frozen=True):
+    """The gist of an evaluation, or without `data`, of the images that training held out."""
+
+    top1: float
+    balanced_accuracy: float | None = None
+    images: int | None = None
+    tta: str | None = None
+    data: str | None = None
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -60,6 +84,20 @@ class Summary(msgspec.Struct, frozen=True):
     canaries: dict[str, float]  # alias → the percentage that it sends here
     created: datetime
     deleted: datetime | None
+    shadows: dict[str, float] = {}  # as `canaries`
+    note: str | None = None
+    accuracy: Accuracy | None = None  # the newest
+
+    @property
+    def alias_labels(self) -> list[str]:
+        """A candidate's come with its share, so that a plain name still marks the one stable version."""
+        candidates = {"canary": self.canaries, "shadow": self.shadows}
+        shared = (
+            f"{alias} ({share:g}% {role})"
+            for role, each in candidates.items()
+            for alias, share in each.items()
+        )
+        return [*self.aliases, *shared]
 
     def __str__(self) -> str:
         return f"{self.name}:{self.number}"

@@ -1,10 +1,14 @@
 """The tables of the present format. A change here needs a migration and a higher FORMAT."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 from sqlalchemy import (
     JSON,
+    Boolean,
     Column,
+    ColumnElement,
+    Connection,
     DateTime,
     Dialect,
     Double,
@@ -16,9 +20,11 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    cast,
+    null,
 )
 
-FORMAT = 1  # also the id of the newest migration
+FORMAT = 2  # also the id of the newest migration
 FORMAT_TABLE = "cnnreg_format"  # Alembic's version table
 
 
@@ -36,6 +42,20 @@ class Moment(TypeDecorator[datetime]):
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def format_of(connection: Connection) -> int:
+    """The format that `Database` found when it began this transaction. Only readers see an older one."""
+    return int(connection.info.get("format", FORMAT))
+
+
+def readable(connection: Connection, table: Table) -> list[ColumnElement[Any]]:
+    """The table's columns, with nulls for those that this registry's format lacks."""
+    found = format_of(connection)
+    return [
+        each if each.info.get("since", 1) <= found else cast(null(), each.type).label(each.name)
+        for each in table.c
+    ]
 
 
 def _names_a_version(number: str, ondelete: str | None = None) -> ForeignKeyConstraint:
@@ -81,6 +101,9 @@ versions = Table(
     Column("deleted", Moment),
     Column("classes", Text, ForeignKey(classes.c.sha256), nullable=False),
     Column("manifest", Text, nullable=False),  # JSON, less its classes
+    Column("note", Text, info={"since": 2}),
+    # JSON: the gist of its newest evaluation, so that a list needn't read whole ones.
+    Column("accuracy", Text, info={"since": 2}),
     Index("cnnreg_versions_by_fingerprint", "name", "fingerprint"),
 )
 
@@ -103,25 +126,29 @@ aliases = Table(
     Column("name", Text, primary_key=True),
     Column("alias", Text, primary_key=True),
     Column("number", Integer, nullable=False),
-    Column("canary", Integer),
+    Column("canary", Integer),  # the candidate, which may be a shadow instead
     Column("share", Double, nullable=False),
     Column("earlier", JSON, nullable=False),  # the numbers that rollback returns to, oldest first
+    Column("shadow", Boolean, info={"since": 2}),
+    Column("default_tta", Text, info={"since": 2}),
     _names_a_version("number"),
     _names_a_version("canary"),
 )
 
-# Only ever added to; it outlives the versions that it names.
+# The history of aliases and versions. It is only ever added to, and outlives the versions that it names.
 moves = Table(
     "cnnreg_moves",
     metadata,
     Column("id", Integer, primary_key=True),
     Column("name", Text, nullable=False),
-    Column("alias", Text, nullable=False),
+    Column("alias", Text),
     Column("action", Text, nullable=False),
     Column("source", Integer),
     Column("target", Integer),
     Column("share", Double),
-    Column("actor", Text, nullable=False),
+    Column("actor", Text),
     Column("time", Moment, nullable=False),
+    Column("default_tta", Text, info={"since": 2}),
+    Column("note", Text, info={"since": 2}),
     Index("cnnreg_moves_by_name", "name"),
 )

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sql
 
 from cnnreg.errors import ConflictError, NotFoundError, UsageError, listing
-from cnnreg.registry import aliases, index, markers
+from cnnreg.registry import aliases, history, index, markers
 from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, Entry, Store
 from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import Blob
@@ -40,20 +40,23 @@ class Verified(msgspec.Struct, frozen=True):
     problems: list[Problem]
 
 
-def delete(registry: Registry, reference: str) -> Version:
+def delete(registry: Registry, reference: str, note: str | None = None) -> Version:
     """Hide a version. Its files stay until `collect_garbage`."""
     name, number = _parse_numbered(reference)
     with registry.database.writing(urgent=True) as connection:
         version = index.numbered(connection, name, number)
         aliases.check_unused(connection, version)
         connection.execute(sql.update(versions).where(index.is_version(name, number)).values(deleted=now()))
+        history.record(connection, Reference(name), "delete", None, number, note)
     return version
 
 
-def restore(registry: Registry, reference: str) -> Version:
+def restore(registry: Registry, reference: str, note: str | None = None) -> Version:
     name, number = _parse_numbered(reference)
     with registry.database.writing() as connection:
-        connection.execute(sql.update(versions).where(index.is_version(name, number)).values(deleted=None))
+        deleted = sql.update(versions).where(index.is_version(name, number), ~index.LIVE)
+        if connection.execute(deleted.values(deleted=None)).rowcount:
+            history.record(connection, Reference(name), "restore", None, number, note)
         version = index.newest(connection, index.is_version(name, number))
         if version is None:
             raise NotFoundError(

@@ -19,6 +19,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     click.echo("\n".join("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines))
 
 
+def plain_fields(value: object) -> str:
+    """A result's text and numbers, on one line; `--json` has the nested fields too."""
+    if not isinstance(value, dict):
+        return str(value)
+    return ", ".join(
+        f"{key} {item:.4g}" if isinstance(item, float) else f"{key} {item}"
+        for key, item in value.items()
+        if isinstance(item, str | int | float)
+    )
+
+
 def remark(message: str) -> None:
     click.echo(message, err=True)
 

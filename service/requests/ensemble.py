@@ -1,13 +1,16 @@
 """What a reference means: one model, or several whose answers are averaged."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
+
+import msgspec
 
 from cnnreg.errors import ConflictError, UsageError
 from cnnreg.registry import Route, Version
 from cnnreg.registry.references import members
+from cnnreg.service.inference import protocols
 
 MAX_MEMBERS = 8
 
@@ -37,8 +40,8 @@ class Ensemble:
 
     @cached_property
     def versions(self) -> tuple[Version, ...]:
-        """The stable ones."""
-        return tuple(route.stable for route in self.routes)
+        """The stable ones, each with the default protocol that its callers get."""
+        return tuple(as_routed(route.stable, route) for route in self.routes)
 
     @cached_property
     def key(self) -> str:
@@ -47,6 +50,15 @@ class Ensemble:
     @cached_property
     def has_canary(self) -> bool:
         return any(route.canary for route in self.routes)
+
+
+def as_routed(version: Version, route: Route) -> Version:
+    """A route's version, with the alias's default protocol in place of its own where that suits it."""
+    if route.default_tta is None or route.default_tta not in protocols.suitable(version.manifest):
+        return version
+    return replace(
+        version, manifest=msgspec.structs.replace(version.manifest, default_protocol=route.default_tta)
+    )
 
 
 def member_references(reference: str) -> list[str]:
@@ -68,7 +80,8 @@ def routing_key(routes: Iterable[Route]) -> str:
 
 
 def describe(route: Route) -> str:
-    return f"{route.stable}, and {route.canary} for {route.share:g}%" if route.canary else str(route.stable)
+    text = f"{route.stable}, and {route.canary} for {route.share:g}%" if route.canary else str(route.stable)
+    return f"{text}, by {route.default_tta}" if route.default_tta else text
 
 
 def _check_count(count: int) -> None:

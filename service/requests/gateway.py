@@ -93,7 +93,7 @@ class Gateway:
 
     async def models(self) -> list[ModelSummary]:
         return [
-            ModelSummary(str(each), each.network, _aliases(each), not each.trained)
+            ModelSummary(str(each), each.network, each.alias_labels, not each.trained)
             for each in await self.versions()
         ]
 
@@ -131,12 +131,6 @@ class Gateway:
         if not self._workers:
             raise UnavailableError("the server is restarting; try again")
         return min(self._workers.values(), key=lambda worker: worker.admission.calls)
-
-
-def _aliases(version: Summary) -> list[str]:
-    """A canary's come with its share, so that a plain name still marks the one stable version."""
-    canaries = (f"{alias} ({share:g}% canary)" for alias, share in version.canaries.items())
-    return [*version.aliases, *canaries]
 
 
 def _checked(image: bytes | Pixels | Tensor) -> Input | CnnregError:

@@ -14,7 +14,7 @@ from cnnreg.registry.references import Reference
 from cnnreg.service.inference.backend import OutOfMemoryError
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.requests import metrics
-from cnnreg.service.requests.ensemble import describe
+from cnnreg.service.requests.ensemble import as_routed, describe
 from cnnreg.service.requests.operations import AnyOperation, Classify, Embed, Model
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class ModelPool:
     def route(self, reference: str) -> Route:
         if route := self.loaded_route(reference) or self.loaded_route(wanted := self._expose(reference)):
             return route
-        loaded = (version for served in self._served.copy().values() for version in _versions(served.route))
+        loaded = (version for served in self._served.copy().values() for version in served.route.answering)
         return next((Route(each) for each in loaded if str(each) == wanted), None) or self._registry.route(
             wanted
         )
@@ -132,22 +132,24 @@ class ModelPool:
         for each in self._exposed:
             with suppress(NotFoundError):
                 if each != Reference(each.name):
-                    named.update(map(str, _versions(self.route(str(each)))))
+                    named.update(map(str, self.route(str(each)).answering))
         return named
 
     def _load_what_works(self, route: Route, operation: AnyOperation) -> Served:
         """Load the route. If its canary fails, serve the stable version; the follower retries."""
-        stable = self._load(Route(route.stable), operation)
+        stable = self._load(
+            Route(route.stable, default_tta=route.default_tta) if route.canary else route, operation
+        )
         with suppress(CnnregError):
             return self._load(route, operation) if route.canary else stable
         return stable
 
     def _load(self, route: Route, operation: AnyOperation) -> Served:
-        models = {route.stable.number: self._load_version(route.stable, operation)}
+        models = {route.stable.number: self._load_version(as_routed(route.stable, route), operation)}
         if route.canary:
             # An operation that doesn't suit the canary stays with the stable version.
             with suppress(UsageError):
-                models[route.canary.number] = self._load_version(route.canary, operation)
+                models[route.canary.number] = self._load_version(as_routed(route.canary, route), operation)
         return Served(route, models)
 
     def _load_version(self, version: Version, operation: AnyOperation) -> Model:
@@ -210,7 +212,7 @@ class ModelPool:
             for key in entries:
                 self._served.pop(key, None)
             return
-        stale = [key for key, served in entries.items() if served != route]
+        stale = [key for key, served in entries.items() if not _alike(served, route)]
         if stale and time.monotonic() >= self._retry_at.get((reference, route), 0):
             self._retry_at[reference, route] = math.inf
             threading.Thread(
@@ -238,5 +240,7 @@ class ModelPool:
         del self._retry_at[reference, route]
 
 
-def _versions(route: Route) -> list[Version]:
-    return [route.stable, route.canary] if route.canary else [route.stable]
+def _alike(served: Route, wanted: Route) -> bool:
+    """Equal versions may have been tuned in between."""
+    pairs = zip(served.roles.values(), wanted.roles.values(), strict=True)
+    return served == wanted and all(old.thresholds == new.thresholds for old, new in pairs)

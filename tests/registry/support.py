@@ -5,8 +5,10 @@ import tempfile
 from pathlib import Path
 
 import fsspec
+from click.testing import CliRunner
 from msgspec.structs import replace
 
+from cnnreg.cli.main import cli
 from cnnreg.registry.manifest import CLASSIFIER, Manifest, Origin, Preprocessing
 
 MANIFEST = Manifest(
@@ -15,6 +17,17 @@ MANIFEST = Manifest(
     labels=("no", "yes"),
     origin=Origin(kind="file"),
 )
+
+
+def run(*arguments, raises=None, match=""):
+    """A command, in this process."""
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=raises is not None)
+    if raises:
+        assert isinstance(result.exception, raises), result.output
+        assert match in str(result.exception)
+    else:
+        assert result.exit_code == 0, result.output
+    return result
 
 
 def add(registry, name="model", content=None, **fields):

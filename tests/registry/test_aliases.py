@@ -3,7 +3,7 @@ import random
 import pytest
 
 from cnnreg.errors import ConflictError, NotFoundError, UsageError
-from cnnreg.registry import Route, aliases, upkeep
+from cnnreg.registry import Route, aliases, history, upkeep
 from cnnreg.registry.manifest import Origin
 from tests.registry.support import add
 
@@ -108,7 +108,7 @@ def test_a_conditional_move_happens_only_from_the_expected_version(registry):
     ):
         with pytest.raises(ConflictError, match="points at version 2"):
             attempt()
-    assert len(aliases.history(registry, PROD)) == 2
+    assert len(history.events(registry, PROD)) == 2
 
 
 @pytest.mark.parametrize("share", [100, 10])
@@ -179,7 +179,6 @@ def test_a_canary_gets_its_share_and_keeps_its_images_as_the_share_grows():
 
 
 def test_history_says_who_moved_what(registry, monkeypatch):
-    assert aliases.history(registry, "model") == []
     monkeypatch.setenv("CNNREG_ACTOR", "release job")
     aliases.move(registry, PROD, 1)
     monkeypatch.delenv("CNNREG_ACTOR")
@@ -191,7 +190,7 @@ def test_history_says_who_moved_what(registry, monkeypatch):
     aliases.rollback(registry, PROD)
     aliases.remove(registry, PROD, force=True)
 
-    moves = aliases.history(registry, PROD)
+    moves = history.events(registry, PROD)
     assert [(move.action, move.source, move.target, move.share) for move in moves] == [
         ("move", None, 1, None),
         ("canary", 1, 2, 10),
@@ -201,6 +200,6 @@ def test_history_says_who_moved_what(registry, monkeypatch):
     ]
     assert [move.actor.partition("@")[0] for move in moves[:2]] == ["release job", "operator"]
     assert moves[0].time < moves[-1].time
-    assert len(aliases.history(registry, "model")) == 6
+    assert len(history.events(registry, "model")) == 4 + 6
     with pytest.raises(NotFoundError, match="the models are: model"):
-        aliases.history(registry, "nobody")
+        history.events(registry, "nobody")

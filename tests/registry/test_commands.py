@@ -6,25 +6,13 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
-from click.testing import CliRunner
 
-from cnnreg.cli.main import cli
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError
-from cnnreg.registry import aliases
+from cnnreg.registry import aliases, history
 from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service import evaluation
-from tests.registry.support import add, damage
+from tests.registry.support import add, damage, run
 from tests.support import LABELS, cnnreg, json_lines, picture, register_tiny
-
-
-def run(*arguments, raises=None, match=""):
-    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=raises is not None)
-    if raises:
-        assert isinstance(result.exception, raises), result.output
-        assert match in str(result.exception)
-    else:
-        assert result.exit_code == 0, result.output
-    return result
 
 
 def test_list_marks_aliases_canaries_and_untrained_versions(registry):
@@ -52,7 +40,7 @@ def test_show_describes_a_version_and_keeps_its_labels_as_text(registry):
     version = register_tiny(registry, labels=("\x1b[2Jant", "bee"))
     registry.attach(version, "evaluation", {"tta": "center", "top1": 0.75, "top1_interval": [0.7, 0.8]})
     text = run("show", "tiny").stdout
-    assert "tta center, top1 0.75" in text
+    assert "top-1 75.0% (70.0% to 80.0%)" in text
     assert r"\x1b[2Jant, bee" in text
     (shown,) = json_lines(run("show", "tiny", "--json").stdout)
     assert shown["manifest"]["labels"] == ["\x1b[2Jant", "bee"]
@@ -100,7 +88,14 @@ def test_a_release_from_canary_to_rollback(registry):
     add(registry)
     assert run("alias", "model@prod", 1, "--expect", "none").stdout == "model@prod → model:1\n"
     assert json_lines(run("alias", "model@prod", 2, "--share", 5, "--json").stdout) == [
-        {"alias": "model@prod", "model": "model:1", "canary": "model:2", "share": 5}
+        {
+            "alias": "model@prod",
+            "model": "model:1",
+            "canary": "model:2",
+            "share": 5,
+            "shadow": None,
+            "default_tta": None,
+        }
     ]
     assert "5% of images to model:2" in run("alias", "model@prod").stdout
     run("alias", "model@prod", 2, "--expect", "model:1")
@@ -110,9 +105,15 @@ def test_a_release_from_canary_to_rollback(registry):
     run("alias", "model@prod", "--remove", raises=ConflictError, match="--force")
     assert run("alias", "model@prod", "--remove", "--force").stdout == "Removed model@prod.\n"
 
-    moves = json_lines(run("history", "model", "--json").stdout)
+    moves = json_lines(run("history", "model@prod", "--json").stdout)
     assert [(move["from"], move["to"]) for move in moves] == [(None, 1), (1, 2), (1, 2), (2, 1), (1, None)]
-    assert run("history", "model").stdout.splitlines()[2].split()[3:] == ["prod", "canary", "5%", "1", "2"]
+    assert run("history", "model").stdout.splitlines()[4].split()[3:] == [
+        "model@prod",
+        "canary",
+        "5%",
+        "1",
+        "2",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -126,12 +127,19 @@ def test_a_release_from_canary_to_rollback(registry):
         ["model@prod", "--share", "10"],
         ["model@prod", "1", "--tta", "ten-crop"],
         ["model@prod", "1", "--force"],
+        ["model@prod", "1", "--share", "10", "--shadow", "10"],
+        ["model@prod", "--shadow", "10"],
+        ["model@prod", "--note", "of no move"],
+        ["model@prod", "1", "--note", "x" * 1001],
+        ["model@prod", "1", "--note", "\udce9"],
+        ["model@prod", "1", "--default-tta", "tencrop"],
+        ["model@prod", "1", "--default-tta", "dense"],
     ],
 )
 def test_a_misworded_move_changes_nothing(registry, arguments):
     add(registry)
     run("alias", *arguments, raises=UsageError)
-    assert aliases.history(registry, "model") == []
+    assert [event.action for event in history.events(registry)] == ["register"]
 
 
 def test_variables_meant_for_other_commands_neither_stop_a_move_nor_force_a_removal(registry, monkeypatch):
@@ -171,7 +179,17 @@ def test_a_gate_passes_a_better_or_equal_version_and_stops_a_worse_one(registry,
     for share in (100, 10):
         refused = run("alias", "tiny@prod", 1, "--share", share, *gate, raises=ConflictError, match="worse")
         assert f"fixed 0 and broke {comparison['fixed']}" in refused.stdout
-    assert aliases.history(registry, "tiny")[-1].target == 3
+    steps = [(event.action, event.target) for event in history.events(registry, "tiny@prod")]
+    assert steps[1:] == [
+        ("gate passed", 2),
+        ("move", 2),
+        ("gate passed", 3),
+        ("move", 3),
+        *[("gate refused", 1)] * 2,
+    ]
+    (kept,) = registry.attachments(registry.resolve("tiny:2"))
+    assert (kept.kind, kept.result) == ("gate", comparison | {"alias": "prod"})
+    assert "refused for prod: top-1 " in run("show", "tiny:1").stdout
 
 
 def test_a_gate_is_void_if_the_alias_moves_while_it_measures(registry, data, monkeypatch):

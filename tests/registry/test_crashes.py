@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cnnreg.registry import aliases, upkeep
+from cnnreg.registry import aliases, history, upkeep
 from tests.registry import writer
 from tests.registry.support import add
 
@@ -72,7 +72,7 @@ def test_kill_9_during_export_alias_or_gc_leaves_a_whole_registry(registry, proc
             pass
 
         assert upkeep.verify(registry).problems == []
-        moves = aliases.history(registry, "model@prod")
+        moves = history.events(registry, "model@prod")
         assert registry.resolve("model@prod").number == moves[-1].target
         assert [move.source for move in moves[1:]] == [move.target for move in moves[:-1]]
     assert len(moves) > rounds

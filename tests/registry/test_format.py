@@ -3,28 +3,66 @@
 import shutil
 import subprocess
 import sys
+import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
 import onnx
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import MetaData, insert, make_url, select, text, update
 
 from cnnreg.errors import ConflictError
-from cnnreg.registry import Registry, aliases, upkeep
+from cnnreg.registry import Registry, aliases, history, upkeep
+from cnnreg.registry.backends import backend_at
 from cnnreg.registry.manifest import CLASSIFIER, Grid
 from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
-from tests.registry.support import add, stored
-from tests.support import register_tiny
+from tests.registry.support import add, run, stored
+from tests.support import CNNREG, register_tiny
 
 # Written by release 0.1. Never make it again: add a folder for each new format instead.
 FORMAT_1 = Path(__file__).parent / "format-1"
 
 
-def test_a_registry_of_format_1_opens_whole(tmp_path):
-    registry = Registry(shutil.copytree(FORMAT_1, tmp_path / "registry"))
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.integration)])
+def format_1(request, tmp_path):
+    """Where a copy of the fixture is. On PostgreSQL, its rows are in the first migration's tables."""
+    folder = shutil.copytree(FORMAT_1, tmp_path / "registry")
+    if request.param == "sqlite":
+        return str(folder)
+    url, tables = request.getfixturevalue("postgres_server").new_database(), MetaData()
+    source, target = backend_at(folder).engine, backend_at(url).engine
+    with source.connect() as old, target.begin() as new:
+        config = Config(attributes={"connection": new})
+        config.set_main_option("script_location", "cnnreg.registry:migrations")
+        command.upgrade(config, "1")
+        new.execute(text("SET LOCAL timezone = 'UTC'; DELETE FROM cnnreg_settings"))
+        tables.reflect(old)
+        for table in tables.sorted_tables:
+            # Without their ids, so that the sequences keep up.
+            columns = [each for each in table.c if each.name != "id" or table.name == "cnnreg_settings"]
+            if table.name != FORMAT_TABLE:
+                new.execute(insert(table), old.execute(select(*columns)).mappings().all())
+        place = {"blobs": str(folder / "blobs"), "home": backend_at(url).identity(new)}
+        new.execute(update(tables.tables["cnnreg_settings"]).values(place))
+    target.dispose()
+    return url
+
+
+def stored_format(registry):
+    with registry.database.reading() as connection:
+        return int(connection.scalar(text(f"SELECT version_num FROM {FORMAT_TABLE}")))
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+def test_a_registry_of_format_1_opens_whole(format_1, migrated):
+    registry = Registry(format_1)
+    if migrated:
+        assert "from format 1 to 2" in run("migrate", "--registry", format_1).stdout
     assert [(str(found), found.origin, found.aliases) for found in registry.versions()] == [
         ("tiny:1", "file", ()),
         ("tiny:2", "trained", ("prod",)),
@@ -44,16 +82,60 @@ def test_a_registry_of_format_1_opens_whole(tmp_path):
         ("accuracy", {"top1": 0.75})
     ]
     assert registry.find("tiny", "first").number == 1
-    assert [(move.action, move.target, move.actor) for move in aliases.history(registry, "tiny")] == [
+    events = history.events(registry, "tiny")
+    assert [(each.action, each.target, each.actor) for each in events if each.alias] == [
         ("move", 1, "fixture"),
         ("move", 2, "fixture"),
         ("canary", 3, "fixture"),
     ]
+    assert [(each.action, each.target, each.actor) for each in events if not each.alias] == [
+        *(("register", number, None) for number in range(1, 6)),
+        ("delete", 5, None),
+    ]
+    assert events[0].time == registry.resolve("tiny:1").created
+    assert history.last_changes(registry) == {"tiny": events[-1].time}
+    assert stored_format(registry) == (FORMAT if migrated else 1)  # older servers can follow it until a write
 
     assert [aliases.rollback(registry, "tiny@prod").target for _ in range(2)] == [2, 1]
     assert upkeep.restore(registry, "tiny:5").number == 5
     assert upkeep.collect_garbage(registry, timedelta(0)).files == 0
     assert register_tiny(registry, labels=manifest.labels).number == 7  # 6 was collected
+
+
+def test_writers_that_meet_format_1_at_once_migrate_it_once_while_a_reader_goes_on(format_1):
+    reader, before = Registry(format_1), history.events(Registry(format_1))
+    commands = [[*CNNREG, "alias", f"tiny@{name}", "1", "--registry", format_1] for name in "abc"]
+    writers = list(map(subprocess.Popen, commands))
+    while any(writer.poll() is None for writer in writers):
+        assert reader.route("tiny").canary.number == 3
+        assert history.events(reader)[: len(before)] == before
+        time.sleep(0.02)
+    assert [writer.returncode for writer in writers] == [0, 0, 0]
+    assert sorted(each.alias for each in history.events(reader)[len(before) :]) == ["a", "b", "c"]
+
+
+def test_a_write_that_fails_leaves_format_1_as_it_was(format_1):
+    registry = Registry(format_1)
+    before = registry.versions(), history.events(registry)
+    with pytest.raises(ConflictError, match="was expected"):
+        aliases.move(registry, "tiny@prod", 1, expect=3)
+    assert (stored_format(registry), registry.versions(), history.events(registry)) == (1, *before)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("format_1", ["postgres"], indirect=True)
+def test_roles_keep_their_privileges_and_only_the_owner_migrates(format_1):
+    owner, role = Registry(format_1), f"role_{uuid.uuid4().hex}"
+    with owner.database.backend.engine.begin() as connection:
+        connection.execute(text(f"CREATE ROLE {role} LOGIN PASSWORD '{role}'"))
+        for kind in ("TABLES", "SEQUENCES"):
+            connection.execute(text(f"GRANT ALL ON ALL {kind} IN SCHEMA public TO {role}"))
+    other = Registry(make_url(format_1).set(username=role, password=role).render_as_string(False))
+    assert other.resolve("tiny").number == 2
+    with pytest.raises(ConflictError, match="cnnreg migrate"):
+        aliases.rollback(other, "tiny@prod")
+    owner.database.migrate()
+    assert aliases.rollback(other, "tiny@prod").action == "end canary"
 
 
 def test_the_migrations_make_the_schema_that_the_code_uses(registry):

@@ -1,18 +1,18 @@
-"""`alias`, `rollback` and `history`: choosing which version serves."""
+"""`alias` and `rollback`: choosing which version serves."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
-from cnnreg.cli.options import device_option, json_option, option, registry_option
+from cnnreg.cli.options import device_option, json_option, note_option, option, registry_option
 from cnnreg.cli.output import print_json, print_table, printable, remark
-from cnnreg.errors import ConflictError, UsageError
+from cnnreg.errors import ConflictError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
     from cnnreg.registry import Registry, Route, Version
-    from cnnreg.registry.aliases import Move
 
 
 def _parse_share(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -36,6 +36,17 @@ expect_option = option(
     metavar="PERCENT",
     help="Send only this share of images to VERSION, as a canary.",
 )
+@option(
+    "--shadow",
+    callback=_parse_share,
+    metavar="PERCENT",
+    help="Also run VERSION on this share of images, without answering from it; see `cnnreg status`.",
+)
+@option(
+    "--default-tta",
+    metavar="PROTOCOL|none",
+    help="The test-time protocol for callers of the alias who name none.",
+)
 @expect_option
 @option(
     "--gate",
@@ -53,27 +64,32 @@ expect_option = option(
     show_envvar=True,
     help="With --remove: even if NAME alone would then mean another version.",
 )
+@note_option
 @registry_option
 @json_option
 def alias(
     reference: str,
     version: str | None,
     share: float | None,
+    shadow: float | None,
+    default_tta: str | None,
     expect: str | None,
     gate: Path | None,
     tta: str,
     device: str,
     remove: bool,
     force: bool,
+    note: str | None,
     location: str | None,
     as_json: bool,
 ) -> None:
     """Point an alias at a VERSION; without one, say where it points.
 
     \b
-    cnnreg alias resnet50@prod 4 --share 10    start a canary
+    cnnreg alias resnet50@prod 4 --shadow 10   try it without answering from it
+    cnnreg alias resnet50@prod 4 --share 10    make it a canary
     cnnreg alias resnet50@prod 4               promote it
-    cnnreg rollback resnet50@prod              end it, or undo the promotion
+    cnnreg rollback resnet50@prod              end the trial, or undo the promotion
     """
     from cnnreg.registry import Registry, aliases
 
@@ -82,68 +98,61 @@ def alias(
         raise UsageError("--tta is the protocol of a gate: add --gate DATA, or leave it out")
     if not remove and typed("force") is ParameterSource.COMMANDLINE:
         raise UsageError("--force goes only with --remove; leave it out")
-    registry = Registry(location)
-    expected = _expected(reference, expect)
-    if version is None:
-        if share is not None or gate or (expect and not remove):
-            raise UsageError(f"say which VERSION {reference} should point at")
-        if remove:
-            aliases.remove(registry, reference, expect=expected, force=force)
-    else:
-        if remove:
-            raise UsageError("give a VERSION or --remove, not both")
-        number, share = _number(reference, version), 100 if share is None else share
-        if gate and share > 0:
+    if share is not None and shadow is not None:
+        raise UsageError("a version is a canary or a shadow: give --share or --shadow, not both")
+    if remove and (version or default_tta):
+        raise UsageError(f"give {'a VERSION' if version else '--default-tta'} or --remove, not both")
+    registry, expected = Registry(location), _expected(reference, expect)
+    protocol = "" if default_tta and default_tta.lower() == "none" else default_tta
+    percent, changed = share if shadow is None else shadow, True
+    if version is not None:
+        number, percent = _number(reference, version), 100 if percent is None else percent
+        _check_default_tta(registry, reference, protocol, number, alone=percent == 100 and shadow is None)
+        if gate and percent > 0:
             current, candidate = aliases.contenders(registry, reference, number, expect=expected)
-            _pass_gate(registry, current, candidate, gate, tta, device, as_json)
+            _pass_gate(registry, reference, current, candidate, gate, tta, device, as_json)
             expected = current.number  # the verdict is void if the alias has moved meanwhile
-        if not aliases.move(registry, reference, number, share=share, expect=expected):
-            remark("Nothing changed.")
+        changed = bool(
+            aliases.move(
+                registry,
+                reference,
+                number,
+                share=percent,
+                shadow=shadow is not None,
+                default_tta=protocol,
+                expect=expected,
+                note=note,
+            )
+        )
+    elif percent is not None or gate:
+        raise UsageError(f"say which VERSION {reference} should point at")
+    elif remove:
+        aliases.remove(registry, reference, expect=expected, force=force, note=note)
+    elif protocol is not None:
+        _check_default_tta(registry, reference, protocol)
+        changed = bool(aliases.set_default_tta(registry, reference, protocol, expect=expected, note=note))
+    elif expect or typed("note") is ParameterSource.COMMANDLINE:
+        raise UsageError(f"say which VERSION {reference} should point at")
+    if not changed:
+        remark("Nothing changed.")
     _print_route(reference, None if remove else registry.route(reference), as_json)
 
 
 @click.command()
 @click.argument("reference", metavar="NAME@ALIAS")
 @expect_option
+@note_option
 @registry_option
 @json_option
-def rollback(reference: str, expect: str | None, location: str | None, as_json: bool) -> None:
-    """Bring back a removed alias, end its canary, or else return it to its previous version."""
+def rollback(
+    reference: str, expect: str | None, note: str | None, location: str | None, as_json: bool
+) -> None:
+    """Bring back a removed alias, end its canary or shadow, or else return it to its previous version."""
     from cnnreg.registry import Registry, aliases
 
     registry = Registry(location)
-    aliases.rollback(registry, reference, expect=_expected(reference, expect))
+    aliases.rollback(registry, reference, expect=_expected(reference, expect), note=note)
     _print_route(reference, registry.route(reference), as_json)
-
-
-@click.command()
-@click.argument("name", metavar="NAME[@ALIAS]")
-@registry_option
-@json_option
-def history(name: str, location: str | None, as_json: bool) -> None:
-    """Show who moved a model's aliases, when, from where and to where."""
-    from cnnreg.registry import Registry, aliases
-
-    moves = aliases.history(Registry(location), name)
-    if not moves:
-        remark(f"{name} has never had an alias")
-    elif as_json:
-        for move in moves:
-            print_json(move)
-    else:
-        print_table(("WHEN (UTC)", "WHO", "ALIAS", "ACTION", "FROM", "TO"), map(_row, moves))
-
-
-def _row(move: Move) -> tuple[object, ...]:
-    action = f"{move.action} {move.share:g}%" if move.share else move.action
-    return (
-        f"{move.time:%Y-%m-%d %H:%M:%S}",
-        move.actor,
-        move.alias,
-        action,
-        move.source or "-",
-        move.target or "-",
-    )
 
 
 def _number(reference: str, version: str) -> int:
@@ -165,8 +174,37 @@ def _expected(reference: str, expect: str | None) -> int | None:
     return ABSENT if expect.lower() == "none" else _number(reference, expect)
 
 
+def _check_default_tta(
+    registry: Registry,
+    reference: str,
+    protocol: str | None,
+    number: int | None = None,
+    *,
+    alone: bool = False,
+) -> None:
+    """Raise if the default, new or kept, doesn't suit version `number` or, unless `alone`, the others."""
+    from cnnreg.registry.aliases import parse_alias
+
+    name, route = parse_alias(reference).name, None
+    with suppress(NotFoundError):  # a new alias
+        route = registry.route(reference)
+    if not (wanted := route.default_tta if route and protocol is None else protocol):
+        return
+    from cnnreg.service.inference import protocols
+
+    versions = list(route.roles.values()) if route and protocol and not alone else []
+    for version in versions + ([] if number is None else [registry.resolve(f"{name}:{number}")]):
+        try:
+            protocols.choose(wanted, version.manifest)
+        except UsageError as error:
+            raise UsageError(
+                f"{version} can't have the default of {reference}: {error}; choose with --default-tta"
+            ) from None
+
+
 def _pass_gate(
     registry: Registry,
+    reference: str,
     current: Version,
     candidate: Version,
     data: Path,
@@ -174,6 +212,9 @@ def _pass_gate(
     device: str,
     as_json: bool,
 ) -> None:
+    import msgspec
+
+    from cnnreg.registry.aliases import record_gate
     from cnnreg.service.evaluation import compare
 
     found = compare(
@@ -197,23 +238,33 @@ def _pass_gate(
             f"Of {found.images} images under {found.tta}, the candidate fixed {found.fixed} "
             f"and broke {found.broke} (p = {found.p_value:.2g})."
         )
-    if found.broke > found.fixed:
-        raise ConflictError(printable(f"{candidate} is worse than {current} on {data}; nothing changed"))
+    refusal = (
+        printable(f"{candidate} is worse than {current} on {data}") if found.broke > found.fixed else None
+    )
+    record_gate(registry, reference, current, candidate, msgspec.to_builtins(found), refusal)
+    if refusal:
+        raise ConflictError(f"{refusal}; nothing changed")
 
 
 def _print_route(reference: str, route: Route | None, as_json: bool) -> None:
     if as_json:
-        stable, canary, share = (route.stable, route.canary, route.share) if route else (None, None, 0)
+        names = {role: str(version) for role, version in route.roles.items()} if route else {}
         print_json(
             {
                 "alias": reference,
-                "model": stable and str(stable),
-                "canary": canary and str(canary),
-                "share": share,
+                "model": names.get("stable"),
+                "canary": names.get("canary"),
+                "share": route.share if route else 0,
+                "shadow": names.get("shadow"),
+                "default_tta": route and route.default_tta,
             }
         )
     elif route is None:
         click.echo(f"Removed {reference}.")
     else:
-        trial = f", and {route.share:g}% of images to {route.canary}" if route.canary else ""
-        click.echo(f"{reference} → {route.stable}{trial}")
+        text = f"{reference} → {route.stable}"
+        if route.canary:
+            text += f", and {route.share:g}% of images to {route.canary}"
+        if route.shadow:
+            text += f", with {route.shadow} as a shadow on {route.share:g}% of images"
+        click.echo(f"{text}; the default protocol is {route.default_tta}" if route.default_tta else text)

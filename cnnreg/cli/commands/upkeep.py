@@ -1,23 +1,24 @@
-"""`delete`, `restore`, `gc` and `verify`: looking after the registry."""
+"""`delete`, `restore`, `gc`, `verify` and `migrate`: looking after the registry."""
 
 from datetime import timedelta
 
 import click
 
-from cnnreg.cli.options import json_option, option, registry_option
+from cnnreg.cli.options import json_option, note_option, option, registry_option
 from cnnreg.cli.output import print_json, print_table
 from cnnreg.errors import IntegrityError, listing
 
 
 @click.command()
 @click.argument("reference", metavar="NAME:NUMBER")
+@note_option
 @registry_option
 @json_option
-def delete(reference: str, location: str | None, as_json: bool) -> None:
+def delete(reference: str, note: str | None, location: str | None, as_json: bool) -> None:
     """Delete a version; `restore` undoes that until `gc` has removed it."""
     from cnnreg.registry import Registry, upkeep
 
-    version = upkeep.delete(Registry(location), reference)
+    version = upkeep.delete(Registry(location), reference, note)
     if as_json:
         print_json({"model": str(version), "deleted": True})
     else:
@@ -26,13 +27,14 @@ def delete(reference: str, location: str | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("reference", metavar="NAME:NUMBER")
+@note_option
 @registry_option
 @json_option
-def restore(reference: str, location: str | None, as_json: bool) -> None:
+def restore(reference: str, note: str | None, location: str | None, as_json: bool) -> None:
     """Bring back a deleted version."""
     from cnnreg.registry import Registry, upkeep
 
-    version = upkeep.restore(Registry(location), reference)
+    version = upkeep.restore(Registry(location), reference, note)
     if as_json:
         print_json({"model": str(version), "deleted": False})
     else:
@@ -85,3 +87,24 @@ def verify(location: str | None, as_json: bool) -> None:
             f"damaged versions: {listing(damaged)}; put the files back from a backup, "
             "or delete the versions and make them again"
         )
+
+
+@click.command()
+@registry_option
+@json_option
+def migrate(location: str | None, as_json: bool) -> None:
+    """Bring the registry to this release's format now, as its first write would.
+
+    Upgrade the servers first: an older release can't follow it afterwards.
+    """
+    from cnnreg.registry import Registry
+    from cnnreg.registry.schema import FORMAT
+
+    registry = Registry(location)
+    found = registry.database.migrate()
+    if as_json:
+        print_json({"from": found, "to": FORMAT})
+    elif found == FORMAT:
+        click.echo(f"{registry} has format {FORMAT} already.")
+    else:
+        click.echo(f"Migrated {registry} from format {found} to {FORMAT}.")
