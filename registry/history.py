@@ -94,7 +94,7 @@ def last_changes(registry: Registry) -> dict[str, datetime]:
     with registry.database.reading() as connection:
         rows = _all_events(connection)
         query = select(rows.c.name, func.max(rows.c.time)).group_by(rows.c.name)
-        return dict(connection.execute(query).tuples().all())
+        return dict(connection.execute(query).all())
 
 
 def _all_events(connection: Connection) -> FromClause:

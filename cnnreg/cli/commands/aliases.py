@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from cnnreg.cli.options import device_option, json_option, note_option, option, registry_option
-from cnnreg.cli.output import print_json, print_table, printable, remark
+from cnnreg.cli.output import print_json, printable, remark
 from cnnreg.errors import ConflictError, NotFoundError, UsageError
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ expect_option = option(
     "--gate",
     type=click.Path(path_type=Path),
     metavar="DATA",
-    help="Move only if VERSION gets at least as many of these labelled images right as the current one.",
+    help="Move only if VERSION is right as often as the current one on these labelled images, "
+    "and has lost no class.",
 )
 @option("--tta", default="center", metavar="PROTOCOL", help="The gate's test-time protocol.")
 @device_option
@@ -214,6 +215,7 @@ def _pass_gate(
 ) -> None:
     import msgspec
 
+    from cnnreg.cli.figures import print_comparison
     from cnnreg.registry.aliases import record_gate
     from cnnreg.service.evaluation import compare
 
@@ -226,24 +228,10 @@ def _pass_gate(
         device=device,
         remark=lambda text: remark(printable(text)),
     )
-    if as_json:
-        print_json(found)
-    else:
-        rows = [
-            ("current", current, f"{found.current_top1:.2%}"),
-            ("candidate", candidate, f"{found.candidate_top1:.2%}"),
-        ]
-        print_table(("", "VERSION", "TOP-1"), rows)
-        click.echo(
-            f"Of {found.images} images under {found.tta}, the candidate fixed {found.fixed} "
-            f"and broke {found.broke} (p = {found.p_value:.2g})."
-        )
-    refusal = (
-        printable(f"{candidate} is worse than {current} on {data}") if found.broke > found.fixed else None
-    )
-    record_gate(registry, reference, current, candidate, msgspec.to_builtins(found), refusal)
-    if refusal:
-        raise ConflictError(f"{refusal}; nothing changed")
+    print_comparison(found, as_json)
+    record_gate(registry, reference, current, candidate, msgspec.to_builtins(found), found.refusal)
+    if found.refusal:
+        raise ConflictError(printable(f"{found.refusal}; nothing changed"))
 
 
 def _print_route(reference: str, route: Route | None, as_json: bool) -> None:
