@@ -19,7 +19,10 @@ from tests.support import CNNREG
 
 
 class Server:
-    """Starts on a free loopback port, and returns once the server says that it is ready."""
+    """Starts on a free loopback port, and returns once the server says that it is ready.
+
+    With `--http 127.0.0.1:0`, `url` is where it serves HTTP.
+    """
 
     def __init__(self, registry, *arguments, listen="127.0.0.1:0", device="cpu", program=CNNREG, **popen):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -34,6 +37,7 @@ class Server:
         self.greeting = self.process.stdout.readline()
         assert self.greeting, self.log
         self.address, *self._metrics = re.findall(r" on (\S+:\d+)", self.greeting)
+        self.url = self.greeting.partition(" are at ")[2].strip()
 
     @property
     def log(self):

@@ -1,1 +1,1 @@
-"""The gRPC server: a supervisor, front ends that speak gRPC, and a worker for each device."""
+"""The server: a supervisor, front ends that take the calls, and a worker for each device."""

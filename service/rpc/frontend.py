@@ -1,4 +1,4 @@
-"""A process that speaks gRPC, and hands the work to workers."""
+"""A process that serves gRPC and HTTP, and hands the work to workers."""
 
 import asyncio
 import socket
@@ -13,16 +13,22 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 from cnnreg.errors import UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.protos import classifier_pb2, open_inference_pb2
+from cnnreg.service.http.app import make_app
+from cnnreg.service.http.server import HttpServer
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.rpc import api, open_inference, security
-from cnnreg.service.rpc.connections import MAX_AGE_SECONDS, connection_options, stop_listening
+from cnnreg.service.rpc.connections import (
+    DRAIN_SECONDS,
+    MAX_AGE_SECONDS,
+    QUIET_SECONDS,
+    connection_options,
+    stop_listening,
+)
 from cnnreg.service.rpc.control import Started, SupervisorLine
 from cnnreg.service.rpc.receiving import Receiver
 from cnnreg.service.rpc.settings import Settings
 
 SERVICES = (api, open_inference)
-DRAIN_SECONDS = 25.0
-QUIET_SECONDS = 0.25  # without a new call, after which none is likely to be on its way
 # Room for a request's other fields beside the largest load of images.
 _ENVELOPE_BYTES = 2**16
 
@@ -44,6 +50,9 @@ async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: i
         service.add_to(services, gateway)
     health_pb2_grpc.add_HealthServicer_to_server(status, services)
     _add_reflection(services, names)
+    http = settings.http and HttpServer(
+        make_app(settings.http, settings, gateway, linked), settings.http.address, settings
+    )
 
     doors = [socket.socket(fileno=descriptor) for descriptor in descriptors]
     line.on_unlink = lambda worker: gateway.unlink(doors[worker])
@@ -59,7 +68,11 @@ async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: i
 
     gateway.draining = True
     await update_health()
-    await _drain(server, receiver, gateway)
+    async with asyncio.TaskGroup() as draining:
+        if http:
+            http.stop_listening()  # first, as gRPC's way closes every listening socket from under its owner
+            draining.create_task(http.drain())
+        draining.create_task(_drain(server, receiver, gateway))
     for link in links:
         link.cancel()
 

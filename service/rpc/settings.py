@@ -15,6 +15,13 @@ LONGEST_WORK_SECONDS = 600.0  # after which a batch or a load counts as a hang, 
 
 
 @dataclass(frozen=True)
+class HttpSettings:
+    address: Address
+    hosts: tuple[str, ...] = ()  # further names that it answers to
+    origins: tuple[str, ...] = ()  # of other sites, whose pages may call
+
+
+@dataclass(frozen=True)
 class Settings:
     registry: Registry
     references: tuple[str, ...]  # none: every model, loaded on demand
@@ -24,6 +31,7 @@ class Settings:
     frontends: int
     memory_budget: int | None  # bytes on each device; none for its usual
     security: Security
+    http: HttpSettings | None = None
     metrics: Address | None = None
     log_level: str = "info"
     hang_seconds: float = 20.0
@@ -32,3 +40,8 @@ class Settings:
         default_factory=lambda: user_cache_path("cnnreg") / "crashes" / uuid.uuid4().hex
     )
     restarted: bool = False  # whether this process replaces one that died
+
+    @property
+    def url(self) -> str | None:
+        """Where HTTP is served, if it is."""
+        return self.http and f"{'https' if self.security.certificate else 'http'}://{self.http.address}"

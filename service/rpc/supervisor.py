@@ -1,22 +1,20 @@
 """Starts the server's processes, replaces any that die or hang, and stops them in order."""
 
 import logging
-import os
 import shutil
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from prometheus_client import CollectorRegistry, Counter, start_http_server
 
 from cnnreg.addresses import Address
-from cnnreg.errors import CnnregError, UnavailableError
-from cnnreg.service.rpc.connections import raise_file_limit
+from cnnreg.errors import CnnregError
+from cnnreg.service.rpc.connections import bind, raise_file_limit
 from cnnreg.service.rpc.control import Stop, Unlink
 from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_door
 from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
@@ -34,26 +32,24 @@ def frontends_for(devices: Sequence[str], cores: int) -> int:
     return max(1, cores // 16 if "cpu" in devices else min(4 * len(devices), cores // 4))
 
 
-def claim(address: Address, option: str) -> Address:
-    """The address with its port settled, if it is free. Front ends that share a port can't tell."""
-    try:
-        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(place, family=family) as probe:
-            return address._replace(port=probe.getsockname()[1])
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise UnavailableError(
-            f"can't listen on {address} ({reason}); choose another with {option}"
-        ) from error
+def claim(settings: Settings) -> Settings:
+    """Settle each port, and check that it is free. Front ends that share a port can't tell."""
+    with ExitStack() as probes:
+
+        def settled(address: Address, option: str) -> Address:
+            return address._replace(port=probes.enter_context(bind(address, option)).getsockname()[1])
+
+        return replace(
+            settings,
+            listen=settled(settings.listen, "--listen"),
+            http=settings.http and replace(settings.http, address=settled(settings.http.address, "--http")),
+            metrics=settings.metrics and settled(settings.metrics, "--metrics"),
+        )
 
 
 def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -> None:
     """Serve until SIGTERM or Ctrl-C. Once ready, `announce` gets the real addresses and the devices."""
-    settings = replace(
-        settings,
-        listen=claim(settings.listen, "--listen"),
-        metrics=settings.metrics and claim(settings.metrics, "--metrics"),
-    )
+    settings = claim(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     raise_file_limit()

@@ -17,6 +17,7 @@ from cnnreg.registry.references import check_name
 from cnnreg.service.inference.signatures import Signature
 from cnnreg.service.requests import metrics
 from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.requests.scales import parse_scales
 from cnnreg.service.rpc.calls import Context, Reported, in_order
 from cnnreg.service.rpc.open_inference import answers, signatures, tensors
 from cnnreg.service.rpc.open_inference.answers import Answer, Question
@@ -161,16 +162,13 @@ def _reference(name: str, version: str) -> str:
 
 def _question(request: pb.ModelInferRequest, context: Context) -> Question:
     tensor, raw = _input(request)
-    scales = _text(request.parameters, "scales").replace(",", " ").split()
-    if not all(scale.isdecimal() and len(scale) < 10 for scale in scales):
-        raise UsageError("the parameter scales is a list of whole numbers, such as '224,256,384'")
     return Question(
         reference=_reference(request.model_name, request.model_version),
         input=tensor.name,
         tensor=tensors.unpack(tensor, raw),
         outputs={output.name: _class_count(output) for output in request.outputs},
         tta=_text(request.parameters, "tta") or None,
-        scales=tuple(map(int, scales)),
+        scales=parse_scales(_text(request.parameters, "scales")),
         seconds_left=context.time_remaining(),
     )
 

@@ -12,8 +12,7 @@ PLATFORM = "onnxruntime_onnx"
 
 def common_signature(manifest: Manifest, *, pixels_only: bool = False) -> Signature:
     """What every version answers to. `error` goes unlisted: tools ask for all that is listed."""
-    crop = manifest.preprocessing.crop
-    pixels = TensorSpec(PIXELS, "uint8", (FREE, crop, crop, 3))
+    pixels = TensorSpec(PIXELS, "uint8", (FREE, *manifest.preprocessing.crop_size, 3))
     return Signature(
         inputs=(pixels,) if pixels_only else (TensorSpec(IMAGE, "object", (FREE, 1)), pixels),
         outputs=(TensorSpec(PROBABILITIES, "float32", (FREE, len(manifest.labels))),),
