@@ -17,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from cnnreg.protos import classifier_pb2_grpc
 from tests.support import CNNREG
 
+TOKEN = "correct-horse-battery-staple"
+
 
 class Server:
     """Starts on a free loopback port, and returns once the server says that it is ready.
@@ -85,6 +87,18 @@ def serving(servicer, threads):
         yield servicer
     finally:
         server.stop(None).wait()
+
+
+def make_keys(folder):
+    """A self-signed certificate and its key, for each of three parties; and `TOKEN`, as Notepad saves it."""
+    for party in ("server", "client", "stranger"):
+        command = (
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN={party} "
+            f"-addext subjectAltName=IP:127.0.0.1 -keyout {party}.key -out {party}.pem"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    (folder / "token").write_text(f"\ufeff{TOKEN}\r\n")
+    return folder
 
 
 def eventually(condition, seconds=120):

@@ -8,11 +8,19 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from cnnreg.errors import CnnregError, DeadlineError, UnavailableError, UsageError
-from cnnreg.records import BoxRecord, ModelDescription, ModelSummary, Record
+from cnnreg.records import BoxRecord, Embedding, ModelDescription, ModelSummary, Record
 from cnnreg.service.http.endpoints import Call, Endpoint
 from cnnreg.service.http.uploads import Images, images_in
 from cnnreg.service.locating.model import Selection
-from cnnreg.service.requests.operations import DEFAULT_TOP, Classify, Locate, MapScores, ModelInfo, Operation
+from cnnreg.service.requests.operations import (
+    DEFAULT_TOP,
+    Classify,
+    Embed,
+    Locate,
+    MapScores,
+    ModelInfo,
+    Operation,
+)
 from cnnreg.service.requests.scales import parse_scales
 
 Protocol = Annotated[str, Meta(description="The test-time protocol, such as ten-crop.")]
@@ -28,6 +36,11 @@ class ImageQuery(Struct, frozen=True):
 class ClassifyQuery(ImageQuery, frozen=True):
     tta: Protocol | None = None
     top: Top = DEFAULT_TOP
+    scales: Scales = ""
+
+
+class EmbedQuery(ImageQuery, frozen=True):
+    tta: Protocol | None = None
     scales: Scales = ""
 
 
@@ -75,6 +88,12 @@ async def classify(call: Call) -> Results[Record]:
     """Give each image's best classes. A bad image has its reason in `error`, and the others are answered."""
     operation = Classify(call.query.tta, parse_scales(call.query.scales), call.query.top)
     return Results([Classify.record(*each) for each in await _run(call, operation, await _images(call))])
+
+
+async def embed(call: Call) -> Results[Embedding]:
+    """Give each image's features, for similarity search or a classifier of your own."""
+    operation = Embed(call.query.tta, parse_scales(call.query.scales))
+    return Results([Embed.record(*each) for each in await _run(call, operation, await _images(call))])
 
 
 async def locate(call: Call) -> Results[BoxRecord]:
@@ -138,6 +157,7 @@ async def _run[Outcome](
 _MODEL = "/v1/models/{reference}"
 ENDPOINTS = (
     Endpoint("POST", f"{_MODEL}/classify", "Classify", classify, Results[Record], ClassifyQuery, Images),
+    Endpoint("POST", f"{_MODEL}/embed", "Embed", embed, Results[Embedding], EmbedQuery, Images),
     Endpoint("POST", f"{_MODEL}/locate", "Locate", locate, Results[BoxRecord], LocateQuery, Images),
     Endpoint("POST", f"{_MODEL}/score-map", "ScoreMap", score_map, Results[MapRecord], MapQuery, Images),
     Endpoint("GET", _MODEL, "DescribeModel", describe_model, ModelDescription),

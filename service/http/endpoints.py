@@ -8,6 +8,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl
 
 import msgspec
+import numpy as np
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -21,6 +22,7 @@ from cnnreg.service.requests.reporting import REQUEST_ID, CallReport
 from cnnreg.service.rpc.settings import Settings
 
 _REQUEST_ID = REQUEST_ID.encode()
+_JSON = msgspec.json.Encoder(enc_hook=np.ndarray.tolist)
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Responder:
 
 
 def json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    return Response(_JSON.encode(value), status, media_type="application/json")
 
 
 @lru_cache(256)

@@ -19,6 +19,7 @@ _PATH_PARAMETERS = {
     "name": "A model's name, or any reference.",
     "version": "A version's number, or an alias.",
 }
+_NUMBERS = {"type": "array", "items": {"type": "number"}}
 _FILE = {"type": "string", "format": "binary"}
 _IMAGES = {
     "application/octet-stream": {"schema": _FILE},
@@ -35,7 +36,9 @@ _IMAGES = {
 def describe(endpoints: Sequence[Endpoint]) -> Schema:
     named = [kind for each in endpoints for kind in (each.answer, each.body) if kind not in (None, Images)]
     kinds = list(dict.fromkeys([Failure, *named]))
-    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    references, components = msgspec.json.schema_components(
+        kinds, schema_hook=lambda _array: _NUMBERS, ref_template="#/components/schemas/{name}"
+    )
     contents = {
         kind: {"application/json": {"schema": schema}} for kind, schema in zip(kinds, references, strict=True)
     }

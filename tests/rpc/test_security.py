@@ -1,5 +1,3 @@
-import subprocess
-
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -9,24 +7,13 @@ from cnnreg import Client
 from cnnreg.addresses import Address
 from cnnreg.errors import AccessError, UnavailableError, UsageError
 from cnnreg.service.requests.access import Security
-from tests.serving import Server
+from tests.serving import TOKEN, Server, make_keys
 from tests.support import cnnreg, picture
-
-TOKEN = "correct-horse-battery-staple"
 
 
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
-    """A self-signed certificate and its key, for each of three parties."""
-    folder = tmp_path_factory.mktemp("keys")
-    for party in ("server", "client", "stranger"):
-        command = (
-            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN={party} "
-            f"-addext subjectAltName=IP:127.0.0.1 -keyout {party}.key -out {party}.pem"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    (folder / "token").write_text(f"\ufeff{TOKEN}\r\n")
-    return folder
+    return make_keys(tmp_path_factory.mktemp("keys"))
 
 
 def tls(keys):
