@@ -44,4 +44,5 @@ class Settings:
     @property
     def url(self) -> str | None:
         """Where HTTP is served, if it is."""
-        return self.http and f"{'https' if self.security.certificate else 'http'}://{self.http.address}"
+        scheme = "https" if self.security.certificate else "http"
+        return f"{scheme}://{self.http.address}" if self.http else None
