@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from cnnreg.errors import NotFoundError
-from cnnreg.service.http import api, openapi
+from cnnreg.service.http import api, open_inference, openapi
 from cnnreg.service.http.bodies import BodyReader
 from cnnreg.service.http.endpoints import Call, Context, Endpoint, Responder
 from cnnreg.service.http.errors import WrongMethodError, error_response
@@ -21,7 +21,7 @@ from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.requests.reporting import REQUEST_ID
 from cnnreg.service.rpc.settings import HttpSettings, Settings
 
-DESCRIBED = (*api.ENDPOINTS,)
+DESCRIBED = (*api.ENDPOINTS, *open_inference.ENDPOINTS)
 
 
 def make_app(http: HttpSettings, settings: Settings, gateway: Gateway, linked: asyncio.Event) -> Starlette:

@@ -4,6 +4,7 @@ import ssl
 
 import httpx
 import pytest
+import tritonclient.http as triton
 
 from cnnreg.addresses import Address
 from cnnreg.service.http.errors import ForbiddenError
@@ -59,8 +60,16 @@ def test_only_probes_are_open_and_they_take_any_host(guarded):
                 != 401
             ):
                 open_paths.add(path)
-    assert open_paths == {"/health/live", "/health/ready"}
+    assert open_paths == {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
     assert {anybody.get(path, headers={"host": "10.1.2.3:8000"}).status_code for path in open_paths} == {200}
+
+
+def test_tritons_client_connects_as_documented(guarded, keys):
+    context = ssl.create_default_context(cafile=keys / "server.pem")
+    context.load_cert_chain(keys / "client.pem", keys / "client.key")
+    address = guarded().base_url.netloc.decode()
+    with triton.InferenceServerClient(address, ssl=True, ssl_context_factory=lambda: context) as client:
+        assert client.get_model_metadata("tiny", headers=BEARER)["versions"] == ["2"]
 
 
 def test_an_allowed_site_gets_cors_and_an_allowed_name_gets_in(guarded):

@@ -30,7 +30,7 @@ def triton_registry(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def triton_server(triton_registry):
-    with Server(triton_registry, "--metrics", "127.0.0.1:0") as server:
+    with Server(triton_registry, "--http", "127.0.0.1:0", "--metrics", "127.0.0.1:0") as server:
         yield server
         assert "traceback" not in server.log.lower()
 

@@ -19,12 +19,14 @@ def centre_crop(file):
     return np.asarray(Image.open(io.BytesIO(file)).resize((53, 40), Image.Resampling.BILINEAR))[4:36, 10:42]
 
 
+def feature_maps(files, seed=0):
+    cells = (np.stack([centre_crop(file) for file in files]) / 127.5 - 1).reshape(-1, 8, 4, 8, 4, 3)
+    return np.einsum("nyixjc,fcij->nfyx", cells, tiny_weights(seed)["filters"]).clip(0)
+
+
 def expected(files, seed=0):
     """The probabilities of `register_tiny(seed=seed)` on each centre crop."""
-    weights = tiny_weights(seed)
-    cells = (np.stack([centre_crop(file) for file in files]) / 127.5 - 1).reshape(-1, 8, 4, 8, 4, 3)
-    maps = np.einsum("nyixjc,fcij->nfyx", cells, weights["filters"]).clip(0)
-    powers = np.exp(np.einsum("nfyx,kfyx->nk", maps, weights["head"]))
+    powers = np.exp(np.einsum("nfyx,kfyx->nk", feature_maps(files, seed), tiny_weights(seed)["head"]))
     return powers / powers.sum(axis=1, keepdims=True)
 
 

@@ -59,13 +59,18 @@ def test_grpcurl_classifies_by_both_protocols(triton_server):
         ("tiny:2", "-m tiny@next"),
         ("free:1", "-m free -b 2"),
         ("fixed:1", "-m fixed"),
+        ("tiny:2", "-i http -m tiny -x next --input-data images.json -b 4 --async"),
+        ("tiny:1", "-i http -m tiny"),
+        ("free:1", "-i http -m free --input-tensor-format json --output-tensor-format json"),
     ],
 )
 def test_perf_analyzer(triton_server, tmp_path, version, options):
     element = base64.b64encode(len(FILES[0]).to_bytes(4, "little") + FILES[0]).decode()
     (tmp_path / "images.json").write_text(json.dumps({"data": [{"image": {"b64": element}}]}))
     before = triton_server.metric("cnnreg_images_total", model=version)
-    common = f"-i grpc -u {triton_server.address} --concurrency-range 2 --request-count 20 -f report.csv"
+    http = triton_server.url.removeprefix("http://")
+    address = f"-u {http}" if "-i http" in options else f"-i grpc -u {triton_server.address}"
+    common = f"{address} --concurrency-range 2 --request-count 20 -f report.csv"
     subprocess.run([program("perf_analyzer"), *common.split(), *options.split()], cwd=tmp_path, check=True)
     (report,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
     assert float(report["Inferences/Second"]) > 0

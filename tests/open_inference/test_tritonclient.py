@@ -11,7 +11,7 @@ from tritonclient.grpc import model_config_pb2 as config_pb
 from tritonclient.utils import InferenceServerException
 
 from cnnreg import Client
-from tests.open_inference.support import FILES, centre_crop, expected, images, output, tensor
+from tests.open_inference.support import FILES, centre_crop, expected, feature_maps, images, output, tensor
 from tests.support import LABELS
 
 CROPS = np.stack([centre_crop(file) for file in FILES])
@@ -216,3 +216,19 @@ def test_either_may_be_imported_first(triton_server, step):
     client = f"tritonclient.grpc.InferenceServerClient({triton_server.address!r})"
     ask = f"print({client}.get_server_metadata().name)"
     assert subprocess.check_output([sys.executable, "-c", ";".join([*imports, ask])], text=True) == "cnnreg\n"
+
+
+@pytest.mark.parametrize("inputs", [images(FILES[:3]), tensor("pixels", CROPS[:3])], ids=["image", "pixels"])
+def test_features_are_given_when_asked_for(client, inputs):
+    result = client.infer("tiny", [inputs], outputs=[output("features"), output()])
+    assert_allclose(result.as_numpy("features"), feature_maps(FILES[:3]).mean(axis=(2, 3)), atol=1e-5)
+    assert_allclose(probabilities(result), expected(FILES[:3]), atol=1e-5)
+    with pytest.raises(InferenceServerException, match="no classes to rank"):
+        client.infer("tiny", [inputs], outputs=[output("features", classes=1)])
+
+
+def test_a_bad_image_has_no_features_and_is_not_unfamiliar(client):
+    outputs = [output(name) for name in ("features", "unfamiliar", "error")]
+    result = client.infer("tiny", [images([FILES[0], b"text"])], outputs=outputs)
+    assert np.isnan(result.as_numpy("features")).all(axis=1).tolist() == [False, True]
+    assert result.as_numpy("unfamiliar").tolist() == [[False], [False]]

@@ -1,4 +1,4 @@
-"""The Open Inference (KServe v2) gRPC protocol, as Triton's clients speak it."""
+"""The Open Inference (KServe v2) protocol, as Triton's clients use it. Its REST form is in `service.http`."""
 
 from cnnreg.service.rpc.open_inference.api import NAME, add_to, public_file
 

@@ -1,12 +1,12 @@
 """What Open Inference's calls mean, as operations."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from cnnreg.errors import CnnregError, UsageError, listing
+from cnnreg.errors import CnnregError, ConflictError, UsageError, listing
 from cnnreg.registry import Version
 from cnnreg.service.inference.batches import Array, Tensor
 from cnnreg.service.inference.scores import best_classes
@@ -14,11 +14,22 @@ from cnnreg.service.inference.signatures import Signature, TensorSpec, own_signa
 from cnnreg.service.inference.tensors import check_outputs
 from cnnreg.service.requests.ensemble import Ensemble
 from cnnreg.service.requests.gateway import Gateway
-from cnnreg.service.requests.operations import Classify, RunTensor
-from cnnreg.service.rpc.open_inference.signatures import ERROR, IMAGE, PIXELS, PROBABILITIES, common_signature
+from cnnreg.service.requests.operations import Classify, RunTensor, Scores
+from cnnreg.service.rpc.open_inference.signatures import (
+    ERROR,
+    FEATURES,
+    IMAGE,
+    OUTPUTS,
+    PIXELS,
+    PROBABILITIES,
+    UNFAMILIAR,
+    common_signature,
+    usual_output,
+)
 
 # Formatting more classes than this would hold up other calls.
 _CLASSES_ON_THE_LOOP = 1000
+_NO_CLASSES = "the output {!r} has no classes to rank; ask for it without classification"
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,12 @@ class Answer:
     model: str
     version: str
     outputs: dict[str, Array]
-    tta: str | None
-    untrained: bool
+    parameters: dict[str, bool | str] = field(default_factory=dict)
 
 
 async def load(gateway: Gateway, reference: str) -> None:
-    if _own_signature(await gateway.load(reference, Classify(probabilities=True))):
+    output = usual_output((await gateway.resolve(reference)).versions[0].manifest)
+    if _own_signature(await gateway.load(reference, _operation([output]))):
         await gateway.load(reference, RunTensor())
 
 
@@ -66,8 +77,7 @@ async def infer(gateway: Gateway, question: Question) -> Answer:
     """An imported graph may itself call its input `image` or `pixels`, so the name alone doesn't decide."""
     tensor = question.tensor
     if question.input == IMAGE and tensor.dtype == object and tensor.shape[1:] in ((), (1,)):
-        operation = Classify(question.tta, question.scales, top=1, probabilities=True)
-        return await _classify(gateway, question, operation, tensor.ravel().tolist())
+        return await _classify(gateway, question, tensor.ravel().tolist(), cropped=False)
     if question.tta not in (None, "center") or question.scales:
         raise UsageError(f"pixels are run as they come; for tta or scales, send files as {IMAGE!r}")
     ensemble = await gateway.resolve(question.reference)
@@ -79,34 +89,55 @@ async def infer(gateway: Gateway, question: Question) -> Answer:
         inputs = (own if own and its_own else common_signature(version.manifest)).inputs
         sent = TensorSpec(question.input, tensor.dtype.name, tensor.shape)
         raise UsageError(f"{version} takes {' or '.join(map(str, inputs))}, not {sent}")
-    return await _classify(gateway, question, Classify(top=1, probabilities=True, cropped=True), list(tensor))
+    return await _classify(gateway, question, list(tensor), cropped=True)
 
 
-async def _classify(gateway: Gateway, question: Question, operation: Classify, images: list[Array]) -> Answer:
+async def _classify(gateway: Gateway, question: Question, images: list[Array], *, cropped: bool) -> Answer:
     """A bad image fails the request, unless `error` is asked for: a row of NaN would pass for class 0."""
-    check_outputs(question.outputs, (PROBABILITIES, ERROR))
+    check_outputs(question.outputs, OUTPUTS)
+    wanted = question.outputs or {PROBABILITIES: 0}
+    if ranked := [name for name, top in wanted.items() if top and name in (FEATURES, UNFAMILIAR)]:
+        raise UsageError(_NO_CLASSES.format(ranked[0]))
+    tta = None if cropped else question.tta
+    operation = _operation(wanted, tta, question.scales, cropped=cropped)
     answers = await gateway.run(question.reference, operation, images, question.seconds_left)
     models, outcomes = zip(*answers, strict=True)
-    if ERROR not in question.outputs:
+    if ERROR not in wanted:
         _raise_failures(outcomes)
-    missing = np.full(len(models[0].labels), np.nan, np.float32)
-    rows = np.stack([missing if isinstance(each, CnnregError) else each.probabilities for each in outcomes])
-    outputs = {}
-    for name, top in (question.outputs or {PROBABILITIES: 0}).items():
-        if name == ERROR:
-            outputs[name] = np.array(
-                [[str(each) if isinstance(each, CnnregError) else ""] for each in outcomes], object
-            )
-        else:
-            outputs[name] = await _ranked(rows, top, models[0].labels) if top else rows
+    outputs = {name: _output(name, outcomes, len(models[0].labels)) for name in wanted}
+    if top := wanted.get(PROBABILITIES):
+        outputs[PROBABILITIES] = await _ranked(outputs[PROBABILITIES], top, models[0].labels)
     numbers = [_numbers(model.versions) for model in models]
+    parameters: dict[str, bool | str] = {"tta": ",".join(dict.fromkeys(model.method for model in models))}
+    if any(model.untrained for model in models):
+        parameters["untrained"] = True
     return Answer(
         model="+".join(version.name for version in models[0].versions),
         version=numbers[0] if len(set(numbers)) == 1 else ",".join(numbers),
         outputs=outputs,
-        tta=",".join(dict.fromkeys(model.method for model in models)),
-        untrained=any(model.untrained for model in models),
+        parameters=parameters,
     )
+
+
+def _operation(
+    outputs: Collection[str], tta: str | None = None, scales: tuple[int, ...] = (), *, cropped: bool = False
+) -> Classify:
+    features = FEATURES in outputs
+    return Classify(tta, scales, 1, PROBABILITIES in outputs or not features, features, cropped)
+
+
+def _output(name: str, outcomes: Sequence[Scores | CnnregError], classes: int) -> Array:
+    """One of the outputs that every version has, with a row for each image."""
+    if name == ERROR:
+        return np.array([[str(each) if isinstance(each, CnnregError) else ""] for each in outcomes], object)
+    values = [None if isinstance(each, CnnregError) else getattr(each, name) for each in outcomes]
+    if name == UNFAMILIAR:
+        return np.array(values, bool)[:, None]
+    widths = {len(row) for row in values if row is not None} or {classes if name == PROBABILITIES else 0}
+    if len(widths) > 1:
+        raise ConflictError("the canary's features are of another size; name one version")
+    missing = np.full(widths.pop(), np.nan, np.float32)
+    return np.stack([missing if row is None else row for row in values])
 
 
 async def _run_tensor(gateway: Gateway, question: Question) -> Answer:
@@ -125,9 +156,7 @@ async def _run_tensor(gateway: Gateway, question: Question) -> Answer:
         drop_batch = bare
         if top := question.outputs.get(name):
             if values.dtype == object or values.size % len(tensor):
-                raise UsageError(
-                    f"the output {name!r} has no classes to rank; ask for it without classification"
-                )
+                raise UsageError(_NO_CLASSES.format(name))
             signature = own_signature(version.manifest)
             assert signature is not None
             values = await _ranked(
@@ -135,7 +164,7 @@ async def _run_tensor(gateway: Gateway, question: Question) -> Answer:
             )
             drop_batch |= signature.inputs[0].shape[0] == 1  # as Triton does for a model that doesn't batch
         outputs[name] = values.squeeze(0) if drop_batch and values.shape[:1] == (1,) else values
-    return Answer(version.name, str(version.number), outputs, tta=None, untrained=False)
+    return Answer(version.name, str(version.number), outputs)
 
 
 def _own_signature(ensemble: Ensemble) -> Signature | None:

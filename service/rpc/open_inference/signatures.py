@@ -6,17 +6,22 @@ from cnnreg.registry.manifest import Manifest
 from cnnreg.service.inference.signatures import FREE, Signature, TensorSpec, datatype
 
 IMAGE, PIXELS = "image", "pixels"
-PROBABILITIES, ERROR = "probabilities", "error"
+PROBABILITIES, FEATURES, UNFAMILIAR, ERROR = OUTPUTS = "probabilities", "features", "unfamiliar", "error"
 PLATFORM = "onnxruntime_onnx"
 
 
+def usual_output(manifest: Manifest) -> str:
+    return PROBABILITIES if manifest.labels else FEATURES
+
+
 def common_signature(manifest: Manifest, *, pixels_only: bool = False) -> Signature:
-    """What every version answers to. `error` goes unlisted: tools ask for all that is listed."""
+    """What every version answers to. It lists only the usual output, as tools ask for all that is listed."""
     pixels = TensorSpec(PIXELS, "uint8", (FREE, *manifest.preprocessing.crop_size, 3))
+    output = usual_output(manifest)
     return Signature(
         inputs=(pixels,) if pixels_only else (TensorSpec(IMAGE, "object", (FREE, 1)), pixels),
-        outputs=(TensorSpec(PROBABILITIES, "float32", (FREE, len(manifest.labels))),),
-        output=PROBABILITIES,
+        outputs=(TensorSpec(output, "float32", (FREE, len(manifest.labels) or FREE)),),
+        output=output,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from cnnreg.protos import open_inference_pb2 as pb
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.signatures import datatype
 
+Parameters = Mapping[str, bool | int | float | str]
+
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _LENGTH = struct.Struct("<I")
 # What an image can come as: the little-endian dtype of its raw form, and the field of its typed form.
 _INPUT_TYPES = {
@@ -22,17 +26,26 @@ _INPUT_TYPES = {
 }
 
 
+def set_parameters(message: Mapping[str, pb.InferParameter], values: Parameters) -> None:
+    for name, value in values.items():
+        setattr(message[name], _PARAMETER_FIELDS[type(value)], value)
+
+
+def input_type(name: str) -> tuple[str, str | None]:
+    """A datatype's NumPy dtype, and its field in typed contents."""
+    if name not in _INPUT_TYPES:
+        raise UsageError(f"an input's datatype is one of {listing(_INPUT_TYPES)}, not {name[:40]!r}")
+    return _INPUT_TYPES[name]
+
+
 def unpack(tensor: pb.InferTensor, raw: bytes | None) -> Array:
-    """Nothing is allocated on the word of the shape alone."""
-    if tensor.datatype not in _INPUT_TYPES:
-        raise UsageError(
-            f"an input's datatype is one of {listing(_INPUT_TYPES)}, not {tensor.datatype[:40]!r}"
-        )
+    """An input as an array. Nothing is allocated on the word of the shape alone."""
+    dtype, field = input_type(tensor.datatype)
     if not 1 <= len(tensor.shape) <= 4 or min(tensor.shape) < 1:
         raise UsageError(
             f"an input has one to four axes, none of them empty, not [{listing(tensor.shape, 8)}]"
         )
-    (dtype, field), count = _INPUT_TYPES[tensor.datatype], math.prod(tensor.shape)
+    count = math.prod(tensor.shape)
     typed = getattr(tensor.contents, field) if field else []
     values: Array | None
     if tensor.datatype == "BYTES":
