@@ -13,6 +13,7 @@ from cnnreg.service.rpc.connections import idle_seconds
 MAX_HEADER_BYTES = 64 * 2**10
 FIRST_REQUEST_SECONDS = 10  # for a new connection to send its headers
 IDLE_SECONDS = 75  # longer than load balancers' usual 60, so that they are the ones to close
+_TLS_CLOSE_SECONDS = 2  # for a last answer to leave; an idle client never confirms the end of TLS
 
 
 class Connection(HttpToolsProtocol):
@@ -75,6 +76,11 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._close_at = time.monotonic() + IDLE_SECONDS
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.scheme == "https" and self.transport.is_closing():
+            self.loop.call_later(_TLS_CLOSE_SECONDS, self.transport.abort)
 
     def _decline_upgrade(self, rest: bytes | memoryview) -> None:
         """Parse the request again without its `Upgrade`, which makes the parser skip the body.

@@ -40,6 +40,10 @@ def guarded(models, keys):
     ]
     with Server(models, *options) as server:
         yield client
+        with client() as idle:
+            idle.get("/health/live")
+            server.process.terminate()
+            assert server.process.wait(20) == 0  # well before the drain's limit
 
 
 def test_a_call_needs_the_token_and_a_certificate(guarded):
