@@ -10,7 +10,7 @@ RUN useradd --uid 1000 --create-home cnnreg \
 COPY deploy/make-secrets.sh deploy/healthcheck.py deploy/requirements.py pyproject.toml constraints.txt /opt/cnnreg/
 WORKDIR /home/cnnreg
 ENV CNNREG_REGISTRY=/registry
-EXPOSE 50051
+EXPOSE 50051 8000
 ENTRYPOINT ["cnnreg"]
 CMD ["--help"]
 

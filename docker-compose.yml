@@ -31,6 +31,7 @@ x-service: &service
   command:
     - serve
     - --listen=0.0.0.0:50051
+    - --http=0.0.0.0:8000
     - --tls-cert=/secrets/service/cert.pem
     - --tls-key=/secrets/service/key.pem
     - --token-file=/secrets/service/token
@@ -40,7 +41,7 @@ x-service: &service
   networks:
     default: {aliases: [service]}
     storage: {}
-  ports: ["127.0.0.1:${CNNREG_PORT:-50051}:50051"]
+  ports: ["127.0.0.1:${CNNREG_PORT:-50051}:50051", "127.0.0.1:${CNNREG_HTTP_PORT:-8000}:8000"]
   healthcheck:
     test: [CMD, python, /opt/cnnreg/healthcheck.py, "127.0.0.1:50051", /secrets/service/cert.pem]
     interval: 10s

@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import json
 import multiprocessing
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from typing import NamedTuple
 
 import grpc
@@ -80,6 +82,20 @@ def grpc_caller(address, model, tta):
         return result.top[0].index
 
     with stub_for(address) as stub:
+        yield call
+
+
+@contextmanager
+def http_caller(url, model, tta):
+    def call(image):
+        connection.request("POST", f"/v1/models/{model}/classify?tta={tta}", image)
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
+        (record,) = json.load(response)["results"]
+        assert not record["error"], record["error"]
+        return record["top"][0]["index"]
+
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
         yield call
 
 

@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-NOT_FOR_SERVING = re.compile(r"torch|matplotlib|pyarrow|onnxruntime-gpu|nvidia-|cupy-")
+NOT_FOR_SERVING = re.compile(r"torch|matplotlib|pyarrow|scipy|onnxruntime-gpu|nvidia-|cupy-")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("extras", nargs="*")

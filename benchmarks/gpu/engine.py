@@ -38,7 +38,9 @@ class Probe(Observer):
     def network_alone(self, seconds):
         """Views a second in full batches, from pixels that are on the device already."""
         image = ImageBatch.of([np.random.default_rng(0).integers(0, 256, (*self.size, 3), np.uint8)])
-        sources, _ = self.engine.backend.decoders[-1].decode(image, image.sizes[:, None])
+        sources, _ = self.engine.backend.decoders[-1].decode(
+            image, views.whole(image.sizes)[..., views.STYLED_CANVAS]
+        )
         rows, start = self.runner.batch_size(10**6, ()), time.perf_counter()
         batch = sources.repeat(rows), views.whole(image.sizes)[0].repeat(rows, axis=0)
 

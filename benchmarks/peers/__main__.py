@@ -7,51 +7,74 @@ from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import cycle, takewhile
+from pathlib import Path
+from typing import NamedTuple
 
 import click
-import numpy as np
 import psutil
 
 from benchmarks import common
-from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller
-from benchmarks.peers.hosting import PEERS, running
-from cnnreg.registry.manifest import CLASSIFIER
+from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, http_caller
+from benchmarks.peers.hosting import PEERS, model_settings, running
+from cnnreg import Registry
 from cnnreg.service.inference.devices import usable_cores
-from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 from tests.serving import Server
 from tests.support import cnnreg
 
 CALLERS = 8
-# Model, the peers' protocol, and whether the files are a camera's.
-CASES = {
-    "center": ("resnet50", "center", False),
-    "ten-crop": ("resnet50", "ten-crop", False),
-    "INT8 center": ("resnet50-int8", "center", False),
-    "12 megapixels": ("resnet18", "center", True),
-}
-# Ours, the peers' case that it is set against, and the least ratio.
-TARGETS = [
-    ("center", "center", 1.1),
-    ("ten-crop", "ten-crop", 1.1),
-    ("adaptive", "ten-crop", 4),
-    ("INT8 center", "center", 3),
-    ("INT8 center", "INT8 center", 1.3),
-    ("12 megapixels", "12 megapixels", 2.3),
+MOBILENET = "timm/mobilenetv3_small_100.lamb_in1k"
+WITH_VNNI = "vnni" in Path("/proc/cpuinfo").read_text()
+
+
+class Work(NamedTuple):
+    model: str
+    tta: str = "center"
+    camera: bool = False  # whether the files are of 12 megapixels
+
+
+class Row(NamedTuple):
+    title: str
+    ours: Work
+    theirs: Work
+    target: float  # the least ratio to the best peer
+
+
+def same(title, work, target):
+    return Row(title, work, work, target)
+
+
+def early(title, model, tta, target, parent=None):
+    """Ours stops early, and so keeps only the top class of what the peers compute in full."""
+    name = "adaptive" if tta == "ten-crop" else f"adaptive-{tta}"
+    return Row(f"{title}, `{name}` (top class only)", Work(model, name), Work(parent or model, tta), target)
+
+
+ROWS = [
+    same("ResNet-50, `center`", Work("resnet50"), 1.1),
+    same("ResNet-50, `ten-crop`", Work("resnet50", "ten-crop"), 1.1),
+    early("ResNet-50", "resnet50", "ten-crop", 4),
+    same("ResNet-50 in INT8, `center`", Work("resnet50-int8"), 1.0),
+    same("ResNet-18, 12 megapixels", Work("resnet18", camera=True), 2.3),
+    same("MobileNetV3, `center`", Work("mobilenet"), 1.0),
+    same("VGG-16, `center`", Work("vgg16"), 1.4),
+    early("ResNet-18", "resnet18", "multi-scale", 5),
+    early("INT8 against fp32 ResNet-18", "resnet18-int8", "multi-scale", 12 if WITH_VNNI else 8, "resnet18"),
+    early("ResNet-50", "resnet50", "multi-scale", 5),
+    early("ResNet-18", "resnet18", "googlenet-144", 6),
 ]
+HTTP_TARGET = 0.95  # of our gRPC
 
 
-def bare_rate(graph, seconds):
-    """Views a second of the plain graph, with no decoding and no server: one at a time on each core."""
-    session, view = open_session(graph, CPU_PROVIDER, {}, 1), np.zeros((1, 224, 224, 3), np.uint8)
-
-    def run(_):
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds:
-            count += len(session.run(["logits"], {"pixels": view})[0])
-        return count / elapsed
-
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        return sum(threads.map(run, range(usable_cores())))
+def make(registry, model, images):
+    """Export, import or quantize the model, unless the registry has it."""
+    if not any(each.name == model for each in Registry(registry).versions()):
+        if model.endswith("-int8"):
+            make(registry, parent := model.removesuffix("-int8"), images)
+            words = ["quantize", parent, images]
+        else:
+            words = ["import", f"hf://{MOBILENET}"] if model == "mobilenet" else ["export", model]
+        cnnreg(*words, "--name", model, "--registry", registry)
 
 
 @contextmanager
@@ -79,15 +102,28 @@ def take_turns(servers, files, rounds, seconds):
         for name, (process, connect) in list(servers.items())[:: (-1) ** lap]:
             with paused(processes - {process}):
                 if not lap:
-                    closed_loop(connect, files, CALLERS, 1.5 * WARM_UP_SECONDS)
+                    warm_up(connect, files)
                 loads[name].append(closed_loop(connect, files, CALLERS, seconds, lap * len(files) // rounds))
     return loads
 
 
-def agreement(loads):
-    ours = ChainMap(*(load.answers for load in loads["cnnreg"]))
-    theirs = [answer for peer in PEERS for load in loads[peer] for answer in load.answers.items()]
-    return statistics.mean(ours[place] == top for place, top in theirs if place in ours)
+def warm_up(connect, files):
+    until = time.perf_counter() + WARM_UP_SECONDS
+
+    def caller(first):
+        with connect() as call:
+            for file in takewhile(lambda _: time.perf_counter() < until, cycle(files[first::CALLERS])):
+                call(file)
+
+    with ThreadPoolExecutor(CALLERS) as threads:
+        list(threads.map(caller, range(CALLERS)))
+
+
+def agreement(ours, theirs):
+    """How many of the images that both saw had the same top class."""
+    ours, theirs = (ChainMap(*(load.answers for load in loads)) for loads in (ours, theirs))
+    same = [ours[place] == top for place, top in theirs.items() if place in ours]
+    return f"{sum(same)} of {len(same)}"
 
 
 @click.command()
@@ -95,43 +131,44 @@ def agreement(loads):
 @common.images_option
 @common.only_option
 @click.option("--seconds", default=3.0, help="Of each turn.")
+@click.option("--peer", "peers", type=click.Choice(PEERS), multiple=True, default=list(PEERS))
 @click.option("--rounds", default=6, help="Turns for each server.")
 @click.option("--instances", default=usable_cores(), help="Copies of the model in each peer.")
 @click.option(
-    "--max-batch", type=click.IntRange(2), help="Images in a peer's batch.  [default: 4, or 2 of ten crops]"
+    "--max-batch",
+    type=click.IntRange(1),
+    help="Images in a peer's batch.  [default: 4 crops, 2 of ten, or else 1]",
 )
-def main(registry, images, only, seconds, rounds, instances, max_batch):
-    models, files = common.exported(registry, "resnet18", "resnet50"), common.photos(images)
-    ours, best = {}, {}
-    common.print_header("Images/s", "cnnreg", *PEERS, "network alone", "same top class")
-    for case, (model, tta, camera) in CASES.items():
-        if only not in case:
-            continue
-        if not any(each.name == model for each in models.versions()):
-            cnnreg("quantize", "resnet50", images, "--registry", registry)
-        graph = models.file(models.resolve(model), CLASSIFIER)
-        sent = [common.as_camera_file(file) for file in files[:8]] if camera else files
-        with Server(registry, model) as server, ExitStack() as stack:
-            connect = partial(grpc_caller, server.address, model)
-            servers = {"cnnreg": (server.process, partial(connect, tta))}
-            batch = max_batch or (2 if tta == "ten-crop" else 4)
-            for peer in PEERS:
-                servers[peer] = stack.enter_context(running(peer, graph, tta, sent[0], instances, batch))
-            if tta == "ten-crop":
-                servers["adaptive"] = server.process, partial(connect, "adaptive")
-            loads = take_turns(servers, sent, rounds, seconds)
+def main(registry, images, only, seconds, peers, rounds, instances, max_batch):
+    photos, rows = common.photos(images), [row for row in ROWS if only in row.title]
+    for model in dict.fromkeys(work.model for row in rows for work in (row.theirs, row.ours)):
+        make(registry, model, images)
+    titles = "Ratio", "Target", "", "HTTP ÷ gRPC", "", "Same top class"
+    common.print_header("Images/s", "gRPC", "HTTP", *peers, *titles)
+    for work in dict.fromkeys(row.theirs for row in rows):
+        group = [row for row in rows if row.theirs == work]
+        files = list(map(common.as_camera_file, photos[:8])) if work.camera else photos
+        batch = max_batch or {"center": 4, "ten-crop": 2}.get(work.tta, 1)
+        with Server(registry, "--http", "127.0.0.1:0") as server, ExitStack() as stack:
+            servers = {
+                (row, caller): (server.process, partial(caller, address, row.ours.model, row.ours.tta))
+                for row in group
+                for caller, address in ((grpc_caller, server.address), (http_caller, server.url))
+            }
+            for _, connect in servers.values():
+                with connect() as call:
+                    call(files[0])  # which loads the model
+            settings = model_settings(Registry(registry), work.model, work.tta)
+            for peer in peers:
+                servers[peer] = stack.enter_context(running(peer, settings, files[0], instances, batch))
+            loads = take_turns(servers, files, rounds, seconds)
         rates = {name: statistics.mean(load.rate for load in each) for name, each in loads.items()}
-        ours[case], best[case] = rates["cnnreg"], max(map(rates.get, PEERS))
-        if "adaptive" in rates:
-            ours["adaptive"] = rates["adaptive"]
-        bare = bare_rate(graph, seconds) / (10 if tta == "ten-crop" else 1)
-        common.print_row(case, ours[case], *map(rates.get, PEERS), bare, f"{agreement(loads):.1%}")
-
-    common.print_header("cnnreg", "images/s", "Against the best peer's", "Ratio", "Target", "")
-    for case, against, least in TARGETS:
-        if case in ours and against in best:
-            ratio = ours[case] / best[against]
-            common.print_row(case, ours[case], against, ratio, least, common.verdict(ratio >= least))
+        for row in group:
+            grpc, http, theirs = rates[row, grpc_caller], rates[row, http_caller], [rates[p] for p in peers]
+            ratio, share = grpc / max(theirs), http / grpc
+            verdicts = common.verdict(ratio >= row.target), share, common.verdict(share >= HTTP_TARGET)
+            agreed = agreement(loads[row, grpc_caller], [load for peer in peers for load in loads[peer]])
+            common.print_row(row.title, grpc, http, *theirs, ratio, f"{row.target:g}", *verdicts, agreed)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import onnxruntime
 import tritonclient.grpc as triton
 
 from benchmarks.common import TOOLS
+from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL
 from tests.servers import free_ports
 
 # Triton's Python backend needs a Python with a shared library of the very version that it was built for.
@@ -39,11 +40,23 @@ def environment_of(peer):
     return folder
 
 
+def model_settings(registry, model, tta):
+    """What servers/usual.py needs to run a version's own graph, with its preprocessing."""
+    version = registry.resolve(model)
+    return {
+        "GRAPH": registry.file(version, CONVOLUTIONAL if tta == "multi-scale" else CLASSIFIER),
+        "TTA": tta,
+        "RESIZE": version.manifest.preprocessing.resize,
+        "FILTER": version.manifest.preprocessing.interpolation.upper(),
+        "SCALES": json.dumps(version.manifest.scales),
+    }
+
+
 @contextmanager
-def running(peer, graph, tta, sample, instances, max_batch):
+def running(peer, model, sample, instances, max_batch):
     """Gives its process and a `connect` for the load generator, once the peer has answered for `sample`."""
     (port,), folder = free_ports(1), environment_of(peer)
-    settings = {"GRAPH": graph, "TTA": tta, "PORT": port, "INSTANCES": instances, "MAX_BATCH": max_batch}
+    settings = model | {"PORT": port, "INSTANCES": instances, "MAX_BATCH": max_batch}
     environment = os.environ | {name: str(value) for name, value in settings.items()}
     environment["PATH"] = f"{folder / 'bin'}:{environment['PATH']}"
     command = [folder / "bin/python", Path(__file__).parent / "servers" / f"serve_{peer}.py"]

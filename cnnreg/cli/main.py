@@ -58,7 +58,7 @@ def main() -> None:
         atexit.register(signal.alarm, 0)
         sys.exit(INTERRUPTED)
     except ModuleNotFoundError as error:
-        if error.name not in ("matplotlib", "pyarrow", "torch"):
+        if error.name not in ("matplotlib", "pyarrow", "scipy", "torch"):
             raise
         sys.exit(f"Error: this needs {error.name}, which the CPU serving image lacks; use the full image")
     except (CnnregError, OSError) as error:

@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.servers import Server, free_ports, program
 from tests.support import CNNREG, ROOT
 
-PORTS = (5432, 8333, 18333, 50051, 9464, 9090)
+PORTS = (5432, 8333, 18333, 50051, 8000, 9464, 9090)
 # They are private to SeaweedFS's container, but not here.
 WEED_PORTS = [f"-{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
 

@@ -1,4 +1,5 @@
 import json
+import ssl
 import subprocess
 import tempfile
 import urllib.error
@@ -86,6 +87,16 @@ def test_the_exported_model_is_served_by_both_protocols(stack):
     ]
     tls = ["--ssl-grpc-use-ssl", "--ssl-grpc-root-certifications-file", certificate]
     subprocess.run([*command, *tls, "-H", "authorization:" + headers["authorization"]], check=True)
+
+
+def test_http_answers_with_the_token_alone(stack):
+    trusting = ssl.create_default_context(cafile=stack.volume("service-secrets") / "cert.pem")
+    call = urllib.request.Request(f"https://localhost:{stack.ports[8000]}/v1/models/lenet5:1/classify", FILE)
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(call, context=trusting)
+    call.add_header("Authorization", f"Bearer {secret(stack, 'token')}")
+    (record,) = json.load(urllib.request.urlopen(call, context=trusting))["results"]
+    assert record["top"][0]["index"] == classify(stack).top[0].index
 
 
 def test_nothing_answers_without_credentials(stack):

@@ -13,7 +13,8 @@ class Api(litserve.LitAPI):
         return inputs
 
     def predict(self, batch):
-        return self.network.top_five(batch)
+        # LitServe hands over a list only where batches may be larger than one.
+        return self.network.top_five(batch) if usual.MAX_BATCH > 1 else self.network.top_five([batch])[0]
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ class Infer(mosec.Worker):
         self.network = usual.Network()
 
     def forward(self, data):
-        return self.network.top_five(data)
+        # Mosec hands over a list only where batches may be larger than one.
+        return self.network.top_five(data) if usual.MAX_BATCH > 1 else self.network.top_five([data])[0]
 
 
 if __name__ == "__main__":
