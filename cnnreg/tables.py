@@ -2,9 +2,10 @@
 
 import csv
 import io
+import json
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import IO, NamedTuple
@@ -26,8 +27,11 @@ _BARE_PATH = re.compile(r"(?=.*[A-Za-z])\S*[/\\]\S*")  # not a title, nor a date
 _PATH_COLUMNS = (
     *("filepath", "imagepath", "imgpath", "path", "file", "filename"),
     *("imagefile", "imagename", "image", "img", "photo", "source", "uri", "url"),
+    *("filepaths", "filenames", "fname"),
 )
-_SEPARATORS = ",;\t|"
+_ID_COLUMNS = ("imageid", "imgid", "photoid", "fileid", "idcode", "id", "name", "key")
+SEPARATORS = ",;\t|"
+_DIGIT = re.compile(r"\d")
 _LINES_INSPECTED = 100
 _LONGEST_LINE = 1 << 17
 
@@ -64,14 +68,13 @@ class Table:
         self.name = name
         self.header: list[str] = []
         self._separator: str | None = None  # None: a line is one cell, commas and all
-        self._lines = self._decode(file)
+        self._lines = _decode(file, name)
         opening = list(islice(self._lines, _LINES_INSPECTED))
         self._start, self.path_column = self._find_layout(opening)
         self._lines = chain(opening[self._start :], self._lines)
 
     def column(self, names: Iterable[str]) -> int | None:
-        """The column headed by the first of `names` (lower case, letters only) that is there."""
-        return _find_column(self.header, names)
+        return find_column(self.header, names)
 
     def __iter__(self) -> Iterator[Row]:
         for line, cells in self._split_rows():
@@ -79,25 +82,17 @@ class Table:
                 path = cells[self.path_column] if self.path_column < len(cells) else ""
                 yield Row(line, path.replace("\\", "/"), cells)
 
-    def _decode(self, file: IO[bytes]) -> Iterator[str]:
-        text = io.TextIOWrapper(file, encoding="utf-8-sig")
-        try:
-            for line in iter(partial(text.readline, _LONGEST_LINE), ""):
-                if "\0" in line or len(line) == _LONGEST_LINE:
-                    raise UnicodeError
-                yield line
-        except UnicodeError:
-            raise InputError(f"{self.name} is not a list in UTF-8 text; save it as CSV UTF-8") from None
-
     def _find_layout(self, lines: Sequence[str]) -> tuple[int, int]:
         """Set the separator and header; return the first line of data and the column of paths."""
         if not any(map(_IMAGE_CELL.search, lines)):  # then shards show the layout, as images would
             lines = [_SHARD_ENDING.sub(".jpg", line) for line in lines]
         first = next((at for at, line in enumerate(lines) if _IMAGE_CELL.search(line)), len(lines))
+        if first == len(lines):
+            return self._find_layout_of_ids(lines)
         for at in reversed(range(first)):
-            separator = max(_SEPARATORS, key=lines[at].count)
+            separator = max(SEPARATORS, key=lines[at].count)
             cells = _split(lines[at], separator)
-            column = _find_column(cells, _PATH_COLUMNS)
+            column = find_column(cells, _PATH_COLUMNS)
             images = _image_columns(lines[first : first + 1], separator)
             if column is None and images and _is_row(lines[at], separator, images[0]):
                 continue
@@ -106,8 +101,6 @@ class Table:
             if column is not None:
                 self.header, self._separator = cells, separator if len(cells) > 1 else None
                 return at + 1, column
-        if first == len(lines):
-            return 0, 0
         found = _IMAGE_CELL.search(lines[first])
         assert found
         if found["separator"] or not _IMAGE_NAME.search(lines[first].strip().rstrip('"')):
@@ -117,6 +110,28 @@ class Table:
         images = _image_columns([lines[first]], self._separator) if self._separator else []
         column = images[0] if images else 0
         return next((at for at in range(first) if _is_row(lines[at], self._separator, column)), first), column
+
+    def _find_layout_of_ids(self, lines: Sequence[str]) -> tuple[int, int]:
+        """The same for a list whose names have no extension."""
+        rows = [line for line in lines if line.strip(SEPARATORS + " \n")]
+        if not rows:
+            return 0, 0
+        separator = max(SEPARATORS, key=lambda mark: sum(mark in row for row in rows) + (mark in rows[0]))
+        width = len(_split(rows[-1], separator))
+        for at, line in enumerate(lines):
+            cells = _split(line, separator)
+            column = find_column(cells, _ID_COLUMNS if _is_credit(cells) else _PATH_COLUMNS + _ID_COLUMNS)
+            if column is not None and not _DIGIT.search(cells[0] if column else ""):
+                self.header, self._separator = cells, separator if len(cells) > 1 else None
+                return at + 1, column
+        if width == 1 or any(len(_split(row, separator)) != width for row in rows):
+            return 0, 0
+        self._separator = separator
+        first, *others = (_split(row, separator)[0] for row in rows)
+        if _DIGIT.search(first) or not (others and all(map(_DIGIT.search, others))):
+            return 0, 0
+        self.header = _split(rows[0], separator)  # in any language: it alone starts with no number
+        return lines.index(rows[0]) + 1, 0
 
     def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
         if self._separator is None:
@@ -144,6 +159,51 @@ class Table:
         return InputError(f"{self.name}, line {line}: {doubt}; separate the columns with commas, not spaces")
 
 
+class Records(Table):
+    """A table of JSON objects or Parquet rows. The first records' keys are the header."""
+
+    def __init__(self, records: Iterable[Mapping[str, object]], name: str) -> None:
+        self.name, records = name, iter(records)
+        opening = list(islice(records, _LINES_INSPECTED))
+        self._records = chain(opening, records)
+        self.header = list(dict.fromkeys(key for record in opening for key in record))
+        images = (
+            [at for at, cell in enumerate(self._cells(opening[0])) if is_image_name(cell)] if opening else []
+        )
+        column = find_column(self.header, _PATH_COLUMNS + _ID_COLUMNS)
+        self.path_column = images[0] if images and column not in images else column or 0
+
+    def _cells(self, record: Mapping[str, object]) -> list[str]:
+        return ["" if (value := record.get(key)) is None else str(value).strip() for key in self.header]
+
+    def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
+        return ((line, self._cells(record)) for line, record in enumerate(self._records, 1))
+
+
+def open_table(file: IO[bytes], name: str) -> Table:
+    """A list in text or, if its name says so, in JSON Lines."""
+    return Records(_json_lines(file, name), name) if name.lower().endswith(".jsonl") else Table(file, name)
+
+
+def _json_lines(file: IO[bytes], name: str) -> Iterator[dict[str, object]]:
+    for line, text in enumerate(_decode(file, name), 1):
+        try:
+            yield dict(json.loads(text)) if text.strip() else {}
+        except ValueError, TypeError, RecursionError:
+            raise InputError(f"{name}, line {line} is not a JSON object") from None
+
+
+def _decode(file: IO[bytes], name: str) -> Iterator[str]:
+    text = io.TextIOWrapper(file, encoding="utf-8-sig")
+    try:
+        for line in iter(partial(text.readline, _LONGEST_LINE), ""):
+            if "\0" in line or len(line) == _LONGEST_LINE:
+                raise UnicodeError
+            yield line
+    except UnicodeError:
+        raise InputError(f"{name} is not a list in UTF-8 text; save it as CSV UTF-8") from None
+
+
 def _split(line: str, separator: str) -> list[str]:
     if separator == " " and not (line := line.strip()).startswith('"'):
         # A path may hold spaces too, so it runs to its extension; without one, to the last word.
@@ -157,9 +217,22 @@ def _split_cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _find_column(header: Sequence[str], names: Iterable[str]) -> int | None:
-    headings = [re.sub("[^a-z]", "", cell.casefold()) for cell in header]
+def heading(cell: str) -> str:
+    """A column's name in lower case and letters only: "Class ID" is "classid"."""
+    return re.sub("[^a-z]", "", cell.casefold())
+
+
+def find_column(header: Sequence[str], names: Iterable[str]) -> int | None:
+    """The column whose `heading` is the first of `names` that is there."""
+    headings = list(map(heading, header))
     return next((headings.index(name) for name in names if name in headings), None)
+
+
+def _is_credit(header: Sequence[str]) -> bool:
+    """Whether a "source" or "url" column says only where the images came from, as ids name them."""
+    paths = find_column(header, _PATH_COLUMNS)
+    credits = paths is not None and heading(header[paths]) in ("source", "uri", "url")
+    return credits and find_column(header, _ID_COLUMNS) is not None
 
 
 def _image_columns(lines: Collection[str], separator: str) -> list[int]:

@@ -4,16 +4,17 @@ imagenet.txt has ILSVRC-2012's classes (Russakovsky et al. 2015) in the order of
 each WordNet id with its first name, made longer where two classes would share one.
 """
 
-import json
-from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from pathlib import Path
 
 from cnnreg.converters.catalogue import DataSet
+from cnnreg.datasets.labels import read_class_names, told_apart
 from cnnreg.errors import InputError
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+_SHARE_ALIKE = 0.95  # lists of ImageNet's classes differ in a few names, such as the namesakes
 
 
 @cache
@@ -35,32 +36,26 @@ def usual_labels(data_set: DataSet) -> tuple[str, ...]:
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """Class names in the order of a network's outputs: one a line, or in JSON, a list or a numbering."""
-    try:
-        text = path.read_text("utf-8-sig").strip()
-        names = json.loads(text) if path.suffix.lower() == ".json" else text.split("\n")
-    except ValueError as error:
-        raise InputError(f"{path} can't be read: save it as UTF-8, one class a line ({error})") from None
-    if isinstance(names, dict):
-        names = _in_order(names, path)
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{path} must be a list of class names, in the order of the outputs")
-    labels = tuple(name.strip() for name in names if name.strip())
-    if tuple(label.split()[0] for label in labels) == imagenet_synsets():
-        return imagenet_labels()
-    if len(labels) < 2:
+    """Class names in the order of a network's outputs, from any file that `read_class_names` reads."""
+    names = read_class_names(path).by_number
+    if len(names) < 2:
         raise InputError(f"{path} names fewer than two classes: put one on each line")
-    # The usual ImageNet lists have two cranes and two maillots.
-    counts = Counter(labels)
-    return tuple(f"{label} ({index})" if counts[label] > 1 else label for index, label in enumerate(labels))
+    # People number a list from 0 or from 1. Where a program's JSON starts at 1, it leaves out a class 0.
+    first = 1 if min(names) == 1 and path.suffix.lower() != ".json" else 0
+    for number in range(first, first + len(names)):
+        if number not in names:
+            raise InputError(f"{path} has no class {number}: classes must be numbered from 0, without gaps")
+    return class_names(list(names.values()))
 
 
-def _in_order(numbering: dict[str, object], path: Path) -> list[object]:
-    """From {"0": "ant"}, from Keras's {"0": ["n02219486", "ant"]}, or from `class_to_idx`, {"ant": 0}."""
-    if all(isinstance(number, int) for number in numbering.values()):
-        numbering = {str(number): name for name, number in numbering.items()}
-    try:
-        names = [numbering[str(number)] for number in range(len(numbering))]
-    except KeyError as missing:
-        raise InputError(f"{path} has no class {missing}: classes must be numbered from 0") from None
-    return [" ".join(map(str, name)) if isinstance(name, list) else name for name in names]
+def class_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Labels from a framework's names: each distinct, and ours for ImageNet's, however they are spelled."""
+    names = [name.strip() for name in names]
+    if len(names) == len(ours := _imagenet()):
+        first_names = [name.partition(",")[0].replace("_", " ").casefold() for name in names]
+        alike = sum(name == our.casefold() for name, our in zip(first_names, ours.values(), strict=True))
+        if alike >= _SHARE_ALIKE * len(ours) or [name.split()[:1] for name in names] == [
+            [each] for each in ours
+        ]:
+            return imagenet_labels()
+    return tuple(told_apart(dict(enumerate(names))).values())

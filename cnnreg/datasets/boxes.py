@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from cnnreg.datasets.annotations import cell_of
 from cnnreg.datasets.classes import match_classes
-from cnnreg.datasets.reading import CLASS_COLUMNS, PARTS, cell_of
+from cnnreg.datasets.columns import CLASS_COLUMNS
+from cnnreg.datasets.names import SPLITS
 from cnnreg.datasets.samples import Sample
 from cnnreg.errors import InputError, NotFoundError
-from cnnreg.images import probe
+from cnnreg.images import probe, read_image
 from cnnreg.tables import Row, Table, beside, is_image_name
 
 _SIZED = ("left", "top", "width", "height")
@@ -68,10 +70,7 @@ class Example:
     boxes: NDArray[np.float64]  # as shares of the image
 
     def content(self) -> bytes | InputError:
-        try:
-            return self.image.read()
-        except InputError as error:
-            return error
+        return self.image.content()
 
 
 def open_boxes(path: Path, *, for_evaluation: bool = False) -> list[Scene]:
@@ -92,10 +91,10 @@ def open_boxes(path: Path, *, for_evaluation: bool = False) -> list[Scene]:
                     f"{where} has more cells than the header; put quotes around a cell with commas"
                 )
             part = "train" if part_column is None else cell_of(row, part_column).lower()
-            if part not in PARTS:
+            if part not in SPLITS:
                 raise InputError(f"{where} has the split {part!r}; use train, val or test")
             source = _source(path, row, where)
-            scene = parts.setdefault(PARTS[part], {}).setdefault(source, Scene(Sample(source, "")))
+            scene = parts.setdefault(SPLITS[part], {}).setdefault(source, Scene(Sample(source, "")))
             label, *cells = (cell_of(row, column) for column in (class_column, *corner_columns))
             if label and all(cells):
                 scene.objects.setdefault((label, _corners(cells, names == _SIZED, where)), where)
@@ -124,6 +123,8 @@ def survey(
         classes = list(islice(indices, len(scene.objects)))
         try:
             header, digest = probe(scene.image.read()), scene.image.digest()
+            if header.format == "JPEG" and not header.plain_jpeg:  # only decoding shows whether it is whole
+                read_image(header, 1)
         except InputError as error:
             failures.append(f"{scene.image.source}: {error}")
             continue

@@ -2,6 +2,8 @@
 
 import re
 import struct
+from contextlib import suppress
+from itertools import product
 
 from PIL import Image
 
@@ -21,7 +23,6 @@ _MOST_SEGMENTS = 50_000
 
 _EXIF, _XMP, _ICC = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
-_SAMSUNG_END = b"SEFT"  # closes the trailer that its phones append
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _SEGMENT = struct.Struct(">BBH").unpack_from  # 0xFF, the marker, the length
@@ -35,6 +36,11 @@ _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # Adobe stor
 _MIDDLE_GREY = {127, 128}
 _MAX_SCANNED_PIXELS = 100 * MAX_PIXELS
 _SHORTEST_SCAN = 10  # bytes
+_MOST_PIXELS_A_BYTE = 8 * 64  # a block of 64 takes a bit at least
+_ZEROS_KEPT = 2  # bytes that may end a scan; further zeros are those of a broken download
+_NOISE = bytes(range(0xA5, 0xFF)) + bytes(range(0xA5))  # no zeros first: libjpeg pads a cut scan with those
+# What a cut scan would read as picture, after whichever restart marker it awaits.
+_FILLER = b"".join(_NOISE + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8)) + _NOISE
 
 
 def read_header(data: bytes) -> Header:
@@ -80,7 +86,7 @@ def read_header(data: bytes) -> Header:
     width, height, components = _frame_size(frame)
     closed = data[-2:] == _END_OF_IMAGE and at < len(data)
     single_scan = coding not in _PROGRESSIVE_FRAMES and length == 6 + 2 * components
-    if not closed and not _has_end(data, at, single_scan):
+    if not closed and len(data) - at < width * height // _MOST_PIXELS_A_BYTE:
         raise truncated("JPEG")
     if not single_scan:
         _check_scans(data, at, width * height)
@@ -139,14 +145,6 @@ def _frame_size(frame: bytes) -> tuple[int, int, int]:
     return width, height, components
 
 
-def _has_end(data: bytes, scan_start: int, single_scan: bool) -> bool:
-    """Whether a file that doesn't close with an end marker is whole all the same."""
-    if single_scan and data.endswith(_SAMSUNG_END, scan_start):  # its panoramas have no end marker
-        return True
-    last_marker = data.rfind(0xFF)  # passes quickly over the zeros of a broken download
-    return data.rfind(_END_OF_IMAGE, scan_start, last_marker + 2) >= 0
-
-
 def _check_scans(data: bytes, scan_start: int, pixels: int) -> None:
     """Refuse too many scans, as one of a few bytes costs a pass over the image. Encoders write about ten."""
     most = _MAX_SCANNED_PIXELS // pixels
@@ -163,15 +161,32 @@ def _profile(chunks: list[bytes]) -> bytes | None:
 
 
 def decode(header: Header, reduction: int) -> Image.Image:
-    """Decode the picture with each side divided by `reduction`, and refuse one whose data runs out."""
+    """Decode the picture with each side divided by `reduction`, and refuse one whose data runs out.
+
+    A whole picture needs no end marker: cameras lose it, and phones put metadata or a video in its place.
+    """
     data = header.data
-    if header.single_scan and data.endswith(_SAMSUNG_END):  # libjpeg would look for markers in the trailer
-        data = _first_scan(header) + _END_OF_IMAGE
+    if data.endswith(_END_OF_IMAGE):
+        with suppress(ValueError):  # that marker may close a trailer, in which libjpeg met other markers
+            return _decode_closed(header, data, reduction)
+    end = _end_of_scans(header)
+    if data.startswith(_END_OF_IMAGE, end):
+        return _decode_closed(header, data[: end + 2], reduction)
+    scans = data[: min(end, len(data[:end].rstrip(b"\0")) + _ZEROS_KEPT)].rstrip(b"\xff")
+    image = _decompress(header, scans + _END_OF_IMAGE, reduction)
+    if _reads_on(header, scans, image, reduction):
+        raise truncated("JPEG")
+    return image
+
+
+def _decode_closed(header: Header, data: bytes, reduction: int) -> Image.Image:
     image = _decompress(header, data, reduction)
     # libjpeg paints missing data grey, and Pillow doesn't pass its warning on.
     corner = image.getpixel((-1, -1))
-    if _MIDDLE_GREY.issuperset(corner if isinstance(corner, tuple) else [corner]) and _runs_out(header):
-        raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
+    if _MIDDLE_GREY.issuperset(corner if isinstance(corner, tuple) else [corner]):
+        scan, least = data[: _end_of_scan(data, header.scan_start)], 8 if header.reducible else 1
+        if _reads_on(header, scan, _decompress(header, scan + _END_OF_IMAGE, least), least):
+            raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
     return image
 
 
@@ -183,17 +198,29 @@ def _decompress(header: Header, data: bytes, reduction: int) -> Image.Image:
     return image
 
 
-def _first_scan(header: Header) -> bytes:
-    """The file up to the end of its first scan."""
-    end = _END_OF_SCAN.search(header.data, header.scan_start)
-    return header.data[: end.start()] if end else header.data
+def _reads_on(header: Header, scans: bytes, image: Image.Image, reduction: int) -> bool:
+    """Whether the last scan is cut. A whole one ignores bytes after it; a cut one reads them as picture."""
+    return image != _decompress(header, scans + _FILLER + _END_OF_IMAGE, reduction)
 
 
-def _runs_out(header: Header) -> bool:
-    """Whether the first scan is cut. A whole one ignores bytes after it; a cut one reads them as picture."""
-    scan = _first_scan(header)
-    bare, filled = (
-        _decompress(header, scan + filler + _END_OF_IMAGE, 8 if header.reducible else 1).tobytes()
-        for filler in (b"", bytes(range(255)))
-    )
-    return bare != filled
+def _end_of_scan(data: bytes, start: int) -> int:
+    marker = _END_OF_SCAN.search(data, start)
+    return marker.start() if marker else len(data)
+
+
+def _end_of_scans(header: Header) -> int:
+    """Where the scan that completes the picture ends, or else the end marker. Raises InputError."""
+    data, at = header.data, header.scan_start
+    if header.single_scan:
+        return _end_of_scan(data, at)
+    at, finished = data.rfind(_START_OF_SCAN, 0, at), set[tuple[int, int]]()  # components' coefficients
+    with suppress(struct.error, ValueError):
+        while len(finished) < 64 * header.components and not data.startswith(_END_OF_IMAGE, at):
+            _, marker, length = _SEGMENT(data, at)
+            if marker == _SOS:
+                _, *components, first, last, bits = data[at + 4 : at + 2 + length]
+                if bits & 15 == 0:  # no lower bits are left for a later scan
+                    finished.update(product(components[::2], range(first, min(last, 63) + 1)))
+            at = _end_of_scan(data, at + 2 + length)
+        return at
+    raise truncated("JPEG")

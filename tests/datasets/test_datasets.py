@@ -60,19 +60,8 @@ def test_a_class_may_be_called_train(tmp_path):
     assert class_names(open_dataset(tmp_path).train) == ("bullet_train", "bus", "test_tube", "train")
 
 
-@pytest.mark.parametrize(
-    "folders",
-    [
-        ("training_set/cat", "test_set/cat"),
-        ("seg_train/seg_train/sea", "seg_test/seg_test/sea", "seg_pred"),
-        ("train/cat", "train/dog", "dev/cat", "dev/dog"),
-        ("train/cat", "train/dog", "unlabelled"),
-        ("train", "test1"),
-        ("train", "test"),
-    ],
-)
-def test_parts_under_other_names_are_not_taken_for_classes(tmp_path, folders):
-    touch(tmp_path, *(f"{folder}/a.jpg" for folder in folders))
+def test_what_may_be_a_class_or_a_split_is_refused(tmp_path):
+    touch(tmp_path, "train/steam/a.jpg", "train/diesel/b.jpg", "bus/c.jpg")
     with pytest.raises(InputError, match="seems to be divided"):
         open_dataset(tmp_path)
 
@@ -87,12 +76,14 @@ def test_parts_under_other_names_are_not_taken_for_classes(tmp_path, folders):
     ],
 )
 def test_a_csv_or_the_folder_that_holds_it(tmp_path, text):
+    touch(tmp_path, "i/a.jpg", "i/b.jpg")
     (tmp_path / "labels.csv").write_text(text)
     expected = [Sample(f"{tmp_path}/i/a.jpg", "cat"), Sample(f"{tmp_path}/i/b.jpg", "dog")]
     assert open_dataset(tmp_path / "labels.csv").train == open_dataset(tmp_path).train == expected
 
 
 def test_a_csv_may_state_the_split(tmp_path):
+    touch(tmp_path, "a.jpg", "b.jpg")
     (tmp_path / "labels.csv").write_text("file,class,split\na.jpg,cat,Train\nb.jpg,cat,val\n")
     data = open_dataset(tmp_path)
     assert (listed(data.train), listed(data.val)) == ([("a.jpg", "cat")], [("b.jpg", "cat")])
@@ -109,6 +100,7 @@ def test_a_csv_may_state_the_split(tmp_path):
     ],
 )
 def test_a_doubtful_csv_is_refused(tmp_path, text, message):
+    touch(tmp_path, "a.jpg", "b.jpg")
     (tmp_path / "labels.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         open_dataset(tmp_path)

@@ -90,13 +90,13 @@ def test_so_is_a_tiff_whose_directory_comes_first_and_a_gif_cut_in_its_palette()
 def test_zeros_do_not_complete_a_truncated_file(kind):
     data = sample(kind)
     with pytest.raises(InputError, match="is truncated"):
-        probe(data[: len(data) * 2 // 3].ljust(4 * len(data), b"\0"))
+        read_image(data[: len(data) * 2 // 3].ljust(4 * len(data), b"\0"))
 
 
 def test_a_thumbnails_end_marker_does_not_complete_a_jpeg():
     data = encode(picture(128, 96), "JPEG", exif=exif(1) + encode(picture(8, 8), "JPEG"))
     with pytest.raises(InputError, match="is truncated"):
-        probe(data[:-200])
+        read_image(data[:-200])
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])

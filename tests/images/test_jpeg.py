@@ -135,14 +135,38 @@ def test_a_file_cut_anywhere_in_its_header_is_called_truncated():
             probe(data[:length])
 
 
-@pytest.mark.parametrize("video", [b"", random.Random(2).randbytes(300_000)], ids=["metadata", "video"])
-def test_a_phones_trailer_stands_for_the_end_marker(video):
-    whole, trailer = encode(picture(320, 80), "JPEG"), SAMSUNG_FIELD + video + SAMSUNG_INDEX
+TRAILERS = {
+    "nothing": b"",
+    "half a marker": b"\xff",
+    "zeros": bytes(5000),
+    "metadata": SAMSUNG_FIELD + SAMSUNG_INDEX,
+    "video": SAMSUNG_FIELD + random.Random(2).randbytes(300_000) + SAMSUNG_INDEX,
+    "another maker's video": b"\0\0\0\x18ftypmp42" + random.Random(3).randbytes(300_000),
+    "preview": encode(picture(16, 16), "JPEG"),
+}
+
+
+@pytest.mark.parametrize("trailer", TRAILERS)
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"progressive": True}], ids=str)
+def test_a_whole_picture_needs_no_end_marker(trailer, options):
+    whole, trailer = encode(picture(320, 80), "JPEG", **options), TRAILERS[trailer]
     for data in (whole + trailer, whole[:-2] + trailer):
-        assert not probe(data).plain_jpeg
         assert np.array_equal(read_image(data).pixels(), Image.open(io.BytesIO(whole)))
-    with pytest.raises(InputError, match="is truncated"):
+    with pytest.raises(InputError, match=r"is (truncated|corrupt)"):
         read_image(whole[: len(whole) // 2] + trailer)
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}, {"progressive": True}], ids=str)
+def test_without_an_end_marker_a_cut_anywhere_is_noticed(options):
+    whole = encode(picture(32, 32), "JPEG", **options)
+    expected = Image.open(io.BytesIO(whole))
+    for length in range(whole.index(b"\xff\xda") + 14, len(whole) - 2):
+        try:
+            pixels = read_image(whole[:length]).pixels()
+        except InputError as error:
+            assert "is truncated" in str(error)  # noqa: PT017
+        else:
+            assert np.array_equal(pixels, expected)
 
 
 def test_a_header_is_a_message():

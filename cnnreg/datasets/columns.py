@@ -1,0 +1,164 @@
+"""Which columns of a table give each row's class and split."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cnnreg.datasets.classes import whole_number
+from cnnreg.datasets.names import class_of, split_in
+from cnnreg.datasets.samples import Remark
+from cnnreg.errors import InputError, listing
+from cnnreg.tables import find_column, heading
+
+CLASS_COLUMNS = (
+    *("class", "label", "classname", "labelname", "category"),
+    *("synset", "wnid", "classid", "classindex", "labelid", "target"),
+    *("labels", "classes", "cls", "classidx", "categoryname", "categoryid", "finelabel", "groundtruth"),
+    *("breed", "species", "diagnosis", "dx", "emotion", "tags", "noisylabels"),
+)
+_NAME_COLUMNS = ("class", "label", "classname", "labelname", "category", "categoryname", "labels")
+_NUMBER_COLUMNS = ("classid", "classindex", "classidx", "labelid", "categoryid", "label", "class", "target")
+_NOT_CLASSES = frozenset({"", "unnamed", "index", "id", "text", "caption", "description", "prompt"})
+# A true cell under one of these headings puts the row in the first split, and a false one in the second.
+_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation", "valid", "val", "validation"), ("val", "train")),
+    **dict.fromkeys(("istest", "test", "isholdout", "holdout"), ("test", "train")),
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage", "train"), ("train", "test")),
+}
+_HINTS_OF_SPLITS = frozenset({"fold", "kfold", "cvfold", "partition", "subset", "set", "splitid"})
+_TRUTH = {
+    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "1,00", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "0,00", "false", "no", ""), False),
+}
+_QUOTED_OR_BARE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
+_BOX_EDGES = 4
+
+
+class Classes(NamedTuple):
+    labels: list[list[str]]  # for each row: one, none, or several that contradict each other
+    numbers: dict[str, int]  # by label, where another column states them
+
+
+class UnclearClassError(InputError):
+    """Several columns could hold the class."""
+
+
+class Columns:
+    """A table's cells, by column, without the one that names the images. `where` names a row in messages."""
+
+    def __init__(
+        self, name: str, header: Sequence[str], cells: Sequence[Sequence[str]], where: Callable[[int], str]
+    ) -> None:
+        self._name, self._where, self._headed = name, where, any(header)
+        self._header, self._cells = list(header), list(cells)
+
+    def take_splits(self, remark: Remark) -> list[str] | None:
+        """Each row's split, if a column states it. That column is then no candidate for the class."""
+        class_column = find_column(self._header, CLASS_COLUMNS)
+        for at, title in enumerate(map(heading, self._header)):
+            if at != class_column and (splits := self._as_splits(at, title, class_column is not None)):
+                del self._header[at], self._cells[at]
+                return splits
+        for at in reversed(range(len(self._header))):
+            if heading(self._header[at]) in _HINTS_OF_SPLITS and len(self._header) > 1:
+                remark(
+                    f"Not using the column {self._header[at]!r} of {self._name}; "
+                    "to hold rows out, add a column 'split' of train, val and test"
+                )
+                del self._header[at], self._cells[at]
+        return None
+
+    def _as_splits(self, at: int, title: str, has_class_column: bool) -> list[str] | None:
+        cells = self._cells[at]
+        values = set(cells)
+        # Without "is", a column "train" of ones and zeros may be a class beside "bus" and "car".
+        flag = title in _FLAGS and (has_class_column or title.startswith("is"))
+        if flag and all(value.lower() in _TRUTH for value in values):
+            return [_FLAGS[title][not _TRUTH[cell.lower()]] for cell in cells]
+        if title != "split" and len(values) > 10:
+            return None
+        splits = {value: split_in(value) for value in values}
+        if all(splits.values()) and (len(set(splits.values())) > 1 or has_class_column or title == "split"):
+            return [splits[cell] for cell in cells]
+        if title == "split":
+            row = next(row for row, cell in enumerate(cells) if not splits[cell])
+            raise InputError(f"{self._where(row)} has the split {cells[row]!r}; use train, val or test")
+        return None
+
+    def classes(self) -> Classes | None:
+        """None if no column holds classes."""
+        if (at := find_column(self._header, CLASS_COLUMNS)) is not None and not self._is_one_hot():
+            return self._from_column(at)
+        candidates = [
+            at
+            for at, title in enumerate(self._header)
+            if any(self._cells[at]) or title
+            if not self._headed or heading(title) not in _NOT_CLASSES or _is_foreign(title)
+        ]
+        if len(candidates) > 1 and self._headed and all(map(self._is_flags, candidates)):
+            return self._from_flags(candidates)
+        candidates = [at for at in candidates if any(self._cells[at])]
+        if not self._headed and len(candidates) == 1 + _BOX_EDGES:  # Tiny ImageNet's class, then a box
+            candidates = [at for at in candidates if whole_number(self._cells[at][0]) is None] or candidates
+        if len(candidates) > 1:
+            row = next(row for row, cell in enumerate(self._cells[candidates[1]]) if cell)
+            raise UnclearClassError(
+                f"{self._where(row)}: which of {listing(repr(self._cells[at][row]) for at in candidates)} is "
+                "the class? Save a CSV with columns headed 'file' and 'class'"
+            )
+        return self._from_column(candidates[0]) if candidates else None
+
+    def _is_flags(self, at: int) -> bool:
+        return all(value.lower() in _TRUTH for value in set(self._cells[at]))
+
+    def _is_one_hot(self) -> bool:
+        """Whether a heading such as "label" or "target" is itself a class, among other flags."""
+        if len(self._cells) < 2 or not all(map(self._is_flags, range(len(self._cells)))):
+            return False
+        return all(sum(_TRUTH[cell.lower()] for cell in row) == 1 for row in zip(*self._cells, strict=True))
+
+    def _from_flags(self, columns: Sequence[int]) -> Classes:
+        names = [class_of(self._header[at]) for at in columns]
+        rows = zip(*(self._cells[at] for at in columns), strict=True)
+        labels = [
+            [name for name, cell in zip(names, row, strict=True) if name and _TRUTH[cell.lower()]]
+            for row in rows
+        ]
+        return Classes(labels, {})
+
+    def _from_column(self, at: int) -> Classes:
+        cells, numbers = self._cells[at], {}
+        name_column, number_column = (
+            self._first_of(_NAME_COLUMNS, False),
+            self._first_of(_NUMBER_COLUMNS, True),
+        )
+        if name_column is not None and number_column is not None and at in (name_column, number_column):
+            pairs = set(zip(self._cells[name_column], self._cells[number_column], strict=True))
+            if len(pairs) == len(dict(pairs)) == len({number for _, number in pairs}):
+                cells = self._cells[name_column]
+                numbers = {name: whole_number(number) or 0 for name, number in pairs}
+        tags = heading(self._header[at]) == "tags"
+        labels = {cell: _labels_in(cell, tags) for cell in set(cells)}
+        return Classes([labels[cell] for cell in cells], numbers)
+
+    def _first_of(self, titles: Sequence[str], numeric: bool) -> int | None:
+        header = [
+            title if heading(title) in titles and _are_numbers(cells) == numeric else ""
+            for title, cells in zip(self._header, self._cells, strict=True)
+        ]
+        return find_column(header, titles)
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return all(whole_number(value) is not None for value in set(cells))
+
+
+def _is_foreign(title: str) -> bool:
+    """Whether a heading has no Latin letters, yet isn't blank."""
+    return bool(title) and not heading(title)
+
+
+def _labels_in(cell: str, tags: bool) -> list[str]:
+    if cell.startswith("[") and cell.endswith("]"):  # a list, as JSON or pandas writes it
+        return ["".join(found) for found in _QUOTED_OR_BARE.findall(cell[1:-1])]
+    return cell.split() if tags else [cell] if cell else []
