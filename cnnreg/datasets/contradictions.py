@@ -8,6 +8,7 @@ from functools import cache
 from cnnreg.datasets.classes import class_key
 from cnnreg.datasets.samples import Remark, Sample
 from cnnreg.errors import InputError
+from cnnreg.images import probe
 
 # Real data sets have a few. More than this share, and more than this many, is a fault of the layout.
 MANY_SHARE, MANY_AT_LEAST = 0.05, 10
@@ -48,16 +49,21 @@ def _contradictions(samples: Sequence[Sample]) -> list[list[int]]:
         for number, group in enumerate(groups):
             for at in group:
                 with suppress(InputError, OSError):  # whoever reads the image reports it
-                    if (result := test(samples[at])) is not None:
-                        alike[number, result].append(at)
+                    alike[number, test(samples[at])].append(at)
         return [each for each in alike.values() if len({key_of(samples[at].label) for at in each}) > 1]
 
-    return sorted(refine(refine(refine([range(len(samples))], _size), _middle), Sample.digest))
+    return sorted(refine(refine(refine([range(len(samples))], _size), _middle), _digest))
 
 
-def _size(sample: Sample) -> int | None:
-    """None for an empty file, which is no image."""
-    return (sample.span().size or None) if sample.pixels is None else sample.pixels.size
+def _digest(sample: Sample) -> int:
+    """Raises InputError for what is no image, such as the error page that many downloads left."""
+    if sample.pixels is None:
+        probe(sample.read())
+    return sample.digest()
+
+
+def _size(sample: Sample) -> int:
+    return sample.span().size if sample.pixels is None else sample.pixels.size
 
 
 def _middle(sample: Sample) -> int:
