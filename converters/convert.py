@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from cnnreg.converters.catalogue import CATALOGUE, lookup
+from cnnreg.converters.checkpoints import read_weights
 from cnnreg.converters.checks import Check, Outputs
 from cnnreg.converters.convolutional import convolutional, with_offset_pooling
 from cnnreg.converters.graphs import convolutional_graph, fixed_graph
 from cnnreg.converters.networks import Network
 from cnnreg.converters.networks.preprocessing import Whiten
 from cnnreg.converters.scratch import scratch_folder
-from cnnreg.converters.weights import network_from, read_weights, save_weights
+from cnnreg.converters.weights import network_from, save_weights
 from cnnreg.errors import ConflictError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, WEIGHTS, Manifest
@@ -43,8 +44,8 @@ def register_network(
     manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, mean=step.mean, std=step.std))
 
     with scratch_folder() as folder:
-        _write_fixed(folder / CLASSIFIER, network, crop, extend)
-        if isinstance(step, Whiten):
+        _write_fixed(folder / CLASSIFIER, network, manifest.preprocessing.crop_size, extend)
+        if isinstance(step, Whiten) or manifest.preprocessing.crop_size != (crop, crop):
             manifest = replace(manifest, scales=())
         else:
             form = convolutional(network, crop)
@@ -74,9 +75,9 @@ def _for_export(network: Network) -> Network:
     return network
 
 
-def _write_fixed(path: Path, network: Network, crop: int, extend: Extend | None) -> None:
+def _write_fixed(path: Path, network: Network, crop: tuple[int, int], extend: Extend | None) -> None:
     _save(fixed_graph(network, crop), path, extend)
-    Check(path, network).against(_fixed_outputs, 2, crop, crop)
+    Check(path, network).against(_fixed_outputs, 2, *crop)
 
 
 def _write_convolutional(path: Path, network: Network, crop: int, extend: Extend | None) -> None:

@@ -1,21 +1,24 @@
 """Registers a network of the catalogue. torch is imported only if there is something to convert."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from cnnreg.converters.catalogue import Entry, lookup
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets, usual_labels
+from cnnreg.converters.preprocessing import PreprocessingOptions, as_options
 from cnnreg.converters.published import LICENCE, PublishedFile
 from cnnreg.converters.scratch import scratch_folder
+from cnnreg.converters.weights_config import config_for, network_options
 from cnnreg.errors import IntegrityError, NotFoundError, UnavailableError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
-from cnnreg.registry.manifest import WEIGHTS, Manifest, Origin
+from cnnreg.registry.manifest import WEIGHTS, Activation, Manifest, Origin, Preprocessing
+from cnnreg.service.inference.protocols import MAX_SCALE
 
 if TYPE_CHECKING:
     from cnnreg.converters.networks import Network
@@ -32,15 +35,24 @@ def export_network(
     untrained: bool = False,
     options: Mapping[str, str] | None = None,
     labels: Sequence[str] | None = None,
+    preprocessing: PreprocessingOptions | None = None,
+    activation: Activation | None = None,
+    weights_key: str | None = None,
     mirror: str | None = None,
     cache: Path | None = None,
+    remark: Callable[[str], None] = lambda _: None,
 ) -> Version:
     """Register `network` with its published weights, those in a file, or random ones.
 
-    If `name` already has a version made from the same, that one is returned.
+    What is not given comes from a config.json beside the file, or else from the catalogue. If `name`
+    already has a version made from the same, that one is returned.
     """
-    entry = lookup(network)
+    entry, given = lookup(network), preprocessing or PreprocessingOptions()
     name = entry.name if name is None else name
+    config = config_for(entry, weights, remark) if weights else None
+    if config:
+        options = network_options(config, entry) | dict(options or {})
+        labels, activation = labels or config.labels(), activation or config.activation
     options = entry.options(options)
     origin = _origin(entry, options, weights, untrained)
     labels = tuple(labels or usual_labels(entry.data_set))
@@ -49,25 +61,69 @@ def export_network(
             f"the published weights have {entry.classes} classes, but --labels names {len(labels)}: "
             "give --weights too, or learn your classes with `cnnreg train --from`"
         )
-    manifest = _manifest(entry, options, labels, origin)
-    if existing := registry.find(name, manifest.fingerprint):
-        return existing
-    registry.check_labels(name, manifest.labels)
-    if weights is None and not untrained:
-        weights, origin = _download(entry, mirror, cache)
-        manifest = replace(manifest, origin=origin)
+    stated = config and config.preprocessing()
+    pixels = given.over(stated or PreprocessingOptions.of(entry.preprocessing))
+    reading = _Reading(weights_key, pixels.channels == "bgr")
+    manifest = _manifest(entry, options, labels, _resolve(pixels, entry), activation or "softmax", origin)
+    manifest = replace(manifest, fingerprint=_fingerprint(manifest, origin, reading))
+
+    version = registry.find(name, manifest.fingerprint)
+    if version is None:
+        registry.check_labels(name, manifest.labels)
+        if weights is None and not untrained:
+            weights, published = _download(entry, mirror, cache)
+            manifest = replace(manifest, origin=published)
+        version = _convert(registry, name, manifest, weights, reading, given, remark)
+    used = as_options(version.manifest.preprocessing)
+    if stated:
+        remark(f"Read the preprocessing beside the weights: {used}")
+    elif origin.kind == "file":
+        remark(
+            f"A weights file doesn't say how images were prepared. Assumed {used}; "
+            "if its validation differed, export again with those options changed."
+        )
+    return version
+
+
+class _Reading(NamedTuple):
+    """How a file's tensors become the network's."""
+
+    key: str | None
+    bgr: bool
+
+
+def _convert(
+    registry: Registry,
+    name: str,
+    manifest: Manifest,
+    weights: Path | None,
+    reading: _Reading,
+    given: PreprocessingOptions,
+    remark: Callable[[str], None],
+) -> Version:
     registry.check_writable()
 
+    from cnnreg.converters.checkpoints import read_weights
     from cnnreg.converters.convert import register_network
-    from cnnreg.converters.weights import network_from, read_weights, untrained_network
+    from cnnreg.converters.weights import MEAN_AND_STD, adapt_to_input, network_from, untrained_network
 
     if weights is None:
-        loaded = untrained_network(manifest)
+        network = untrained_network(manifest)
     else:
-        loaded = network_from(read_weights(weights), manifest, str(weights))
-        if existing := _with_same_weights(registry, name, loaded, manifest):
-            return existing
-    return register_network(registry, name, loaded, manifest)
+        tensors = read_weights(weights)
+        if MEAN_AND_STD in tensors and (given.preset or given.mean or given.std):
+            raise UsageError(f"{weights} carries its own normalisation: leave out --preset, --mean and --std")
+        network = network_from(tensors, manifest, str(weights), reading.key, remark)
+        del tensors
+    adapt_to_input(network, manifest, reading.bgr)
+    existing = _with_same_weights(registry, name, network, manifest, reading) if weights else None
+    return existing or register_network(registry, name, network, manifest)
+
+
+def _resolve(pixels: PreprocessingOptions, entry: Entry) -> Preprocessing:
+    usual = entry.preprocessing
+    resolved = pixels.resolve(pixels.crop or pixels.resize or usual.crop, grey=len(usual.mean) == 1)
+    return usual if resolved == usual else resolved  # equal ones may be encoded, and so fingerprinted, apart
 
 
 def _origin(entry: Entry, options: Mapping[str, str], weights: Path | None, untrained: bool) -> Origin:
@@ -116,28 +172,53 @@ def _ways_on(entry: Entry) -> str:
     )
 
 
-def _manifest(entry: Entry, options: dict[str, str], labels: tuple[str, ...], origin: Origin) -> Manifest:
-    manifest = Manifest(
+def _manifest(
+    entry: Entry,
+    options: dict[str, str],
+    labels: tuple[str, ...],
+    preprocessing: Preprocessing,
+    activation: Activation,
+    origin: Origin,
+) -> Manifest:
+    scales = {
+        min(scale * preprocessing.crop // entry.preprocessing.crop, MAX_SCALE) for scale in entry.scales
+    }
+    as_published = origin.kind == "published" and (preprocessing, activation) == (
+        entry.preprocessing,
+        "softmax",
+    )
+    return Manifest(
         network=entry.name,
         network_options=options,
-        preprocessing=entry.preprocessing,
+        preprocessing=preprocessing,
         labels=labels,
         synsets=imagenet_synsets() if labels == imagenet_labels() else (),
-        default_protocol="adaptive" if origin.kind == "published" else "center",
-        scales=entry.scales,
+        activation=activation,
+        default_protocol="adaptive" if as_published else "center",
+        scales=tuple(sorted(scales)),
         origin=origin,
     )
-    return replace(manifest, fingerprint=_fingerprint(manifest, origin))
 
 
-def _fingerprint(manifest: Manifest, origin: Origin) -> str:
+def _fingerprint(manifest: Manifest, origin: Origin, reading: _Reading) -> str:
     """Published weights are known by that fact, so their version is found without fetching them."""
     weights = origin.sha256 if origin.kind == "file" else origin.kind
-    network = manifest.network, manifest.network_options, manifest.preprocessing, manifest.labels
-    return hashlib.sha256(msgspec.json.encode([REVISION, weights, *network], order="sorted")).hexdigest()
+    recipe: list[object] = [
+        REVISION,
+        weights,
+        manifest.network,
+        manifest.network_options,
+        manifest.preprocessing,
+        manifest.labels,
+    ]
+    if any(reading) or manifest.activation != "softmax":
+        recipe += [reading, manifest.activation]
+    return hashlib.sha256(msgspec.json.encode(recipe, order="sorted")).hexdigest()
 
 
-def _with_same_weights(registry: Registry, name: str, network: Network, manifest: Manifest) -> Version | None:
+def _with_same_weights(
+    registry: Registry, name: str, network: Network, manifest: Manifest, reading: _Reading
+) -> Version | None:
     """A version exported in the same way from another file that held these very weights."""
     from cnnreg.converters.weights import save_weights
 
@@ -146,7 +227,7 @@ def _with_same_weights(registry: Registry, name: str, network: Network, manifest
         version
         for version in versions
         if version.manifest.trained
-        and version.manifest.fingerprint == _fingerprint(manifest, version.manifest.origin)
+        and version.manifest.fingerprint == _fingerprint(manifest, version.manifest.origin, reading)
     ]
     if not alike:
         return None

@@ -21,6 +21,7 @@ from cnnreg.converters.networks import Network
 from cnnreg.converters.networks.layers import Inception, Maxout, PaddedShortcut, Residual
 from cnnreg.converters.networks.network import flatten
 from cnnreg.converters.networks.preprocessing import CONTRAST_FLOOR, MeanImage, Normalize, Whiten
+from cnnreg.converters.preprocessing import Size, pair
 
 OPSET = 17
 IR_VERSION = 8
@@ -29,8 +30,8 @@ _END = np.iinfo(np.int64).max
 Shape = Sequence[int | str]
 
 
-def fixed_graph(network: Network, crop: int) -> onnx.ModelProto:
-    graph, layers = Graph((crop, crop)), network.layers()
+def fixed_graph(network: Network, crop: Size) -> onnx.ModelProto:
+    graph, layers = Graph(pair(crop)), network.layers()
     logits = graph.layers(layers, graph.preprocess(network.preprocess))
     classes, width = _weight(layers[network.output_name]).shape[:2]
     features = graph.inputs[network.output_name]

@@ -1,9 +1,10 @@
 """Running a graph on the CPU, to learn about it or to check it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
@@ -36,6 +37,16 @@ class Graph:
             return dict(zip(names, self._session.run(names, inputs), strict=True))
         except Exception as error:
             raise _failure("run", error) from None
+
+
+def exposing(model: onnx.ModelProto, tensors: Iterable[str]) -> Graph:
+    """The model, loaded with these inner tensors among its outputs."""
+    outputs, count = model.graph.output, len(model.graph.output)
+    hidden = sorted(set(tensors) - {output.name for output in outputs})
+    outputs.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
+    serialized = model.SerializeToString()
+    del outputs[count:]
+    return Graph(serialized)
 
 
 def _failure(action: str, error: Exception) -> GraphError:

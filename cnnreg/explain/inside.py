@@ -8,12 +8,13 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from cnnreg.converters.checkpoints import read_weights
 from cnnreg.converters.convert import load_network
 from cnnreg.converters.networks import Network
 from cnnreg.converters.networks.preprocessing import Whiten
 from cnnreg.converters.training.checkpoints import kept_epochs
 from cnnreg.converters.training.feeds import as_images
-from cnnreg.converters.weights import network_from, read_weights
+from cnnreg.converters.weights import network_from
 from cnnreg.errors import ConflictError, InputError, NotFoundError
 from cnnreg.explain import drawing
 from cnnreg.explain.crops import Crops

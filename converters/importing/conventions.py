@@ -1,6 +1,5 @@
 """How a foreign model wants its pixels: what the user says, checked against what the graph shows."""
 
-import math
 from typing import Literal
 
 import msgspec
@@ -8,40 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnnreg.converters.importing.signature import FREE, Tensor
+from cnnreg.converters.preprocessing import PRESETS, PreprocessingOptions, Size, pair, spelt
 from cnnreg.errors import InputError, UsageError
-from cnnreg.registry.manifest import Preprocessing
+from cnnreg.registry.manifest import Activation, Preprocessing
 
 LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
-LARGEST_SIDE = 2048
-# Photo models are tested on the middle 224 of 256 pixels; models of thumbnails on the whole image.
-_SMALLEST_PHOTO_CROP = 128
 
 
-class Conventions(msgspec.Struct, frozen=True, kw_only=True):
-    """None is for the graph to show, or else is asked for.
+class Conventions(PreprocessingOptions, frozen=True, kw_only=True):
+    """None is for the graph or the repository to show, or else is asked for."""
 
-    The model gets `(level - mean) / std`, where levels run from 0 to `range`, in `channels` order.
-    """
-
-    preset: str | None = None
     layout: Literal["nchw", "nhwc"] | None = None
-    channels: Literal["rgb", "bgr"] | None = None
-    range: Literal[1, 255] | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    crop: int | None = None
-    resize: int | None = None
     scores: Literal["logits", "probabilities"] | None = None
+    activation: Activation | None = None
     output: str | None = None
-
-
-PRESETS = {
-    "torchvision": Conventions(
-        channels="rgb", range=1, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
-    ),
-    "caffe": Conventions(channels="bgr", range=255, mean=(103.939, 116.779, 123.68), std=(1,)),
-    "inception": Conventions(channels="rgb", range=1, mean=(0.5,), std=(0.5,)),
-}
 
 
 class Feed(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,11 +59,11 @@ def settle(tensor: Tensor, given: Conventions, labelled: bool) -> Feed:
     given = _with_defaults(given, tensor)
     layout = given.layout or _evident_layout(tensor)
     _, first, middle, last = tensor.shape
-    depth, sides = (first, {middle, last}) if layout == "nchw" else (last, {first, middle})
-    sides -= {FREE}
+    depth, sides = (first, (middle, last)) if layout == "nchw" else (last, (first, middle))
     if layout:
         _check_shape(tensor, layout, depth, sides, given.crop)
-    crop = given.crop or max(sides, default=None)
+    whole = given.resize if given.fit in ("squash", "pad") else None
+    crop = given.crop or (sides if FREE not in sides else max(*sides, 0) or whole)
     questions = {
         "--labels FILE|imagenet|numbers": not labelled,
         "--layout nchw|nhwc": layout is None,
@@ -101,21 +80,14 @@ def settle(tensor: Tensor, given: Conventions, labelled: bool) -> Feed:
         )
     assert layout and crop  # noqa: PT018
     channels: Literal["rgb", "bgr", "grey"] = "grey" if depth == 1 else given.channels or "rgb"
-    mean, std = _in_rgb_of_one(given, channels)
-    resize = given.resize or (crop * 256 // 224 if crop >= _SMALLEST_PHOTO_CROP else crop)
-    if not 1 <= crop <= resize <= LARGEST_SIDE:
-        raise UsageError(f"--resize must lie between the crop, {crop}, and {LARGEST_SIDE}; it is {resize}")
-    preprocessing = Preprocessing(resize=resize, crop=crop, mean=mean, std=std)
+    preprocessing = given.resolve(crop, grey=depth == 1)
     return Feed(tensor=tensor, layout=layout, channels=channels, preprocessing=preprocessing)
 
 
 def _with_defaults(given: Conventions, tensor: Tensor) -> Conventions:
-    if given.preset and given.preset not in PRESETS:
-        raise UsageError(f"there is no preset {given.preset!r}; there are {', '.join(PRESETS)}")
-    defaults = PRESETS[given.preset] if given.preset else Conventions()
-    said = {name: value for name, value in msgspec.structs.asdict(given).items() if value is not None}
+    given = given.over(PreprocessingOptions())
     if tensor.dtype != "uint8":
-        return msgspec.structs.replace(defaults, **said)
+        return given
     if given.preset or given.range == 1 or any(given.mean or ()) or set(given.std or ()) - {1}:
         raise UsageError(
             "the model takes uint8 pixels as they are: leave out --preset, --range, --mean and --std"
@@ -130,29 +102,8 @@ def _evident_layout(tensor: Tensor) -> Literal["nchw", "nhwc"] | None:
     return None if first == last else "nchw" if first else "nhwc"
 
 
-def _check_shape(tensor: Tensor, layout: str, depth: int, sides: set[int], crop: int | None) -> None:
+def _check_shape(tensor: Tensor, layout: str, depth: int, sides: tuple[int, int], crop: Size | None) -> None:
     if depth not in (1, 3, FREE):
         raise UsageError(f"as {layout}, {tensor} has {depth} channels, not one or three: check --layout")
-    if len(sides) > 1:
-        raise InputError(f"the model must take square images; it takes {tensor}")
-    if crop and sides - {crop}:
-        raise UsageError(f"--crop {crop} doesn't fit {tensor}: leave it out")
-
-
-def _in_rgb_of_one(given: Conventions, channels: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and std as a manifest has them: by RGB channel, of levels from 0 to 1."""
-    mean, std, white = given.mean or (), given.std or (), given.range or 1
-    depth = 1 if channels == "grey" else 3
-    if {len(mean), len(std)} - {1, depth} or not all(map(math.isfinite, mean + std)) or min(std) <= 0:
-        count = "one number" if depth == 1 else "one number or three"
-        raise UsageError(f"--mean and --std each take {count} for this model, and --std must be above 0")
-    if max(*mean, *std) > white or (white == 255 and (0 < max(mean) < 1 or min(std) < 1)):
-        raise UsageError(
-            f"--mean and --std don't suit levels from 0 to {white}: check --range, and that --std divides"
-        )
-
-    def convert(values: tuple[float, ...]) -> tuple[float, ...]:
-        ordered = values[::-1] if channels == "bgr" else values
-        return tuple(value / white for value in ordered) * (depth // len(values))
-
-    return convert(mean), convert(std)
+    if crop and any(side not in (FREE, wanted) for side, wanted in zip(sides, pair(crop), strict=True)):
+        raise UsageError(f"--crop {spelt(crop)} doesn't fit {tensor}: leave it out")

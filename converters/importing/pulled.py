@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from cnnreg.converters.importing.conventions import LARGEST_SIDE
 from cnnreg.converters.importing.loading import load_graph
+from cnnreg.converters.preprocessing import LARGEST_SIDE
 from cnnreg.converters.runtime import Graph
 from cnnreg.errors import InputError, IntegrityError
 from cnnreg.registry import Registry, Version
@@ -47,7 +47,8 @@ def import_folder(registry: Registry, folder: Path, name: str | None = None) -> 
 def _read_manifest(path: Path) -> PulledManifest:
     if not path.is_file():
         raise InputError(
-            f"{path.parent} has no {path.name}: give an .onnx file, or a folder that `pull` wrote"
+            f"{path.parent} has no {path.name}, as `pull` writes, and no config.json from timm or "
+            "Transformers: give such a folder, an .onnx file or hf://OWNER/MODEL"
         )
     try:
         text = path.read_text("utf-8-sig")
@@ -60,9 +61,11 @@ def _read_manifest(path: Path) -> PulledManifest:
 
 def _check_classifier(folder: Path, manifest: Manifest) -> None:
     """No hash covers the manifest itself, which people edit."""
-    crop, resize = manifest.preprocessing.crop, manifest.preprocessing.resize
-    if CLASSIFIER in manifest.files and 1 <= crop <= resize <= LARGEST_SIDE:
-        outputs = Graph(folder / CLASSIFIER).run({"pixels": np.zeros((1, crop, crop, 3), np.uint8)})
-        if "logits" in outputs and outputs["logits"].shape == (1, len(manifest.labels)):
+    crop, resize = manifest.preprocessing.crop_size, manifest.preprocessing.resize_size
+    in_range = all(1 <= inner <= outer <= LARGEST_SIDE for inner, outer in zip(crop, resize, strict=True))
+    if CLASSIFIER in manifest.files and in_range:
+        outputs = Graph(folder / CLASSIFIER).run({"pixels": np.zeros((1, *crop, 3), np.uint8)})
+        classes = outputs["logits"].shape[1:] if "logits" in outputs else (0,)
+        if classes == (len(manifest.labels),):
             return
     raise InputError(f"{folder / MANIFEST_FILE} doesn't fit {CLASSIFIER}: check its labels, crop and resize")

@@ -1,68 +1,57 @@
-"""Rewriting a foreign graph to our contract: uint8 `pixels` in, any number of them, and `logits` out."""
+"""Rewriting a foreign graph to our contract: any number of uint8 `pixels` in, `logits` and `features` out."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from cnnreg.converters.importing.building import Builder, name_output, to_proto
 from cnnreg.converters.importing.conventions import LUMA, Feed
+from cnnreg.converters.importing.heads import add_features, closing_activation
+from cnnreg.converters.importing.trial import LOWEST_LOGIT, Trial
 
-_RESHAPING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-# Clamping the logarithm, not the probability, needs no constant too small for half precision.
-LOWEST_LOGIT = -80.0
-
-# Joins the graph to a batch of prepared images, and returns the scores.
-Batching = Callable[["Builder", ir.Graph, ir.Value, Feed], ir.Value]
+# Joins the graph to a batch of prepared images, and returns its outputs.
+Batching = Callable[[Builder, ir.Graph, ir.Value, Feed], list[ir.Value]]
 
 
-class Builder:
-    def __init__(self) -> None:
-        self.nodes: list[ir.Node] = []
+def wrap(source: onnx.ModelProto, feed: Feed, trial: Trial, batching: Batching) -> onnx.ModelProto:
+    """The width of `features` is left unstated. A backbone has no other output."""
+    model = _only(source, trial.output)
+    as_logits = trial.kind == "logits" or (trial.kind == "probabilities" and _undo_activation(model, trial))
+    if trial.kind != "features":
+        add_features(model.graph)
+    build = Builder()
+    pixels = ir.val("pixels", ir.DataType.UINT8, ["n", *feed.preprocessing.crop_size, 3])
+    results = batching(build, model.graph, _prepare(build, pixels, feed), feed)
+    results = [build("Cast", each, to=ir.DataType.FLOAT) for each in results]
 
-    def __call__(
-        self, operator: str, *inputs: ir.Value | np.ndarray[Any, Any], **attributes: Any
-    ) -> ir.Value:
-        values = [x if isinstance(x, ir.Value) else self("Constant", value=ir.tensor(x)) for x in inputs]
-        self.nodes.append(ir.node(operator, values, attributes))
-        return self.nodes[-1].outputs[0]
-
-
-def wrap(
-    source: onnx.ModelProto, feed: Feed, output: str, classes: int, probabilities: bool, batching: Batching
-) -> bytes:
-    model = _only(source, output)
-    needs_logarithm = probabilities and not _softmax_to_log(model.graph.outputs[0])
-    build, crop = Builder(), feed.preprocessing.crop
-    pixels = ir.val("pixels", ir.DataType.UINT8, ["n", crop, crop, 3])
-    scores = batching(build, model.graph, _prepare(build, pixels, feed), feed)
-    scores = build("Cast", scores, to=ir.DataType.FLOAT)
-    if needs_logarithm:
-        scores = build("Max", build("Log", scores), np.array(LOWEST_LOGIT, np.float32))
-    logits = build("Reshape", scores, np.array([-1, classes]))
-    logits.name, logits.dtype, logits.shape = "logits", ir.DataType.FLOAT, ir.Shape(["n", classes])
+    outputs = []
+    if trial.kind != "features":
+        logits = build("Reshape", results.pop(0), np.array([-1, trial.scores.shape[1]]))
+        logits = logits if as_logits else _logits(build, logits, trial)
+        if trial.binary:
+            logits = build("Mul", logits, np.array([-0.5, 0.5], np.float32))
+        outputs.append(name_output(logits, "logits", ["n", trial.classes]))
+    outputs += [name_output(build("Flatten", each), "features", ["n", "width"]) for each in results]
 
     weights = [model.graph.initializers.pop(name) for name in list(model.graph.initializers)]
     opsets = {"": model.opset_imports[""]}
     model.graph = ir.Graph(
-        [pixels], [logits], nodes=build.nodes, initializers=weights, opset_imports=opsets, name="imported"
+        [pixels], outputs, nodes=build.nodes, initializers=weights, opset_imports=opsets, name="imported"
     )
-    for tidy in (passes.NameFixPass, passes.RemoveUnusedNodesPass, passes.LiftConstantsToInitializersPass):
-        tidy()(model)
-    return bytes(ir.to_proto(model).SerializeToString())
+    return to_proto(model)
 
 
-def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> ir.Value:
+def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> list[ir.Value]:
     graph.inputs.pop().replace_all_uses_with(images)
-    scores, nodes = graph.outputs.pop(), list(graph)
-    graph.remove(nodes)
+    outputs, nodes = _detach(graph)
     build.nodes += nodes
-    return scores
+    return outputs
 
 
-def with_free_reshapes(build: Builder, graph: ir.Graph, images: ir.Value, feed: Feed) -> ir.Value:
+def with_free_reshapes(build: Builder, graph: ir.Graph, images: ir.Value, feed: Feed) -> list[ir.Value]:
     """Exporters write a fixed batch size into the first place of constant shapes, as in [1, 9216]."""
     from_images = {graph.inputs[0]}
     for node in graph:
@@ -78,12 +67,22 @@ def with_free_reshapes(build: Builder, graph: ir.Graph, images: ir.Value, feed: 
     return as_it_is(build, graph, images, feed)
 
 
-def one_by_one(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> ir.Value:
+def one_by_one(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> list[ir.Value]:
     """Right for any graph that takes one image, but a GPU gains nothing from a batch."""
-    nodes = list(graph)
+    outputs, nodes = _detach(graph)
+    body = ir.Graph([graph.inputs.pop()], outputs, nodes=nodes, name="one_image")
+    singles = build("Unsqueeze", images, np.array([1]))
+    scan = ir.node("Scan", [singles], {"body": body, "num_scan_inputs": 1}, num_outputs=len(outputs))
+    build.nodes.append(scan)
+    return list(scan.outputs)
+
+
+def _detach(graph: ir.Graph) -> tuple[list[ir.Value], list[ir.Node]]:
+    """Take a graph's outputs and nodes out of it, for use in another."""
+    outputs, nodes = list(graph.outputs), list(graph)
+    graph.outputs.clear()
     graph.remove(nodes)
-    body = ir.Graph([graph.inputs.pop()], [graph.outputs.pop()], nodes=nodes, name="one_image")
-    return build("Scan", build("Unsqueeze", images, np.array([1])), body=body, num_scan_inputs=1)
+    return outputs, nodes
 
 
 def _only(source: onnx.ModelProto, output: str) -> ir.Model:
@@ -100,15 +99,22 @@ def _only(source: onnx.ModelProto, output: str) -> ir.Model:
     return model
 
 
-def _softmax_to_log(scores: ir.Value) -> bool:
-    """Turn a closing Softmax into LogSoftmax, which keeps the ranks of improbable classes too."""
-    node = scores.producer()
-    while node and node.op_type in _RESHAPING and node.inputs[0]:
-        node = node.inputs[0].producer()
-    if not node or node.op_type != "Softmax":
-        return False
-    node.op_type = "LogSoftmax"
-    return True
+def _undo_activation(model: ir.Model, trial: Trial) -> bool:
+    """Make a closing Softmax or Sigmoid give logits, which keep the ranks of improbable classes too."""
+    node = closing_activation(model.graph.outputs[0])
+    if node:
+        node.op_type = "Identity" if trial.sigmoid else "LogSoftmax"
+    return node is not None
+
+
+def _logits(build: Builder, probabilities: ir.Value, trial: Trial) -> ir.Value:
+    def log(value: ir.Value) -> ir.Value:
+        return build("Max", build("Log", value), np.array(LOWEST_LOGIT, np.float32))
+
+    if not trial.sigmoid:
+        return log(probabilities)
+    rest = build("Relu", build("Sub", np.array(1, np.float32), probabilities))
+    return build("Sub", log(probabilities), log(rest))
 
 
 def _prepare(build: Builder, pixels: ir.Value, feed: Feed) -> ir.Value:

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 
 from cnnreg.converters.quantization.statistics import Histogram, Moments
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import exposing
 from cnnreg.service.inference.scores import check_finite
 
 Range = tuple[np.float32, np.float32]
@@ -20,7 +20,7 @@ def calibrate(
     """The range to give each tensor, and the moments of those that are a layer's input."""
     histograms = {name: Histogram() for name in tensors}
     moments = {name: Moments() for name in layer_inputs}
-    graph, added_to = _exposing(model, tensors), _rectified_sums(model.graph, tensors)
+    graph, added_to = exposing(model, tensors), _rectified_sums(model.graph, tensors)
     for pixels in batches:
         found = graph.run({"pixels": pixels})
         for name, histogram in histograms.items():
@@ -33,15 +33,6 @@ def calibrate(
         for name, summary in moments.items():
             summary.add(found[name])
     return {name: histogram.best_range() for name, histogram in histograms.items()}, moments
-
-
-def _exposing(model: onnx.ModelProto, tensors: Set[str]) -> Graph:
-    outputs, count = model.graph.output, len(model.graph.output)
-    hidden = sorted(tensors - {output.name for output in outputs})
-    outputs.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
-    graph = Graph(model.SerializeToString())
-    del outputs[count:]
-    return graph
 
 
 def _rectified_sums(graph: onnx.GraphProto, tensors: Set[str]) -> dict[str, str]:

@@ -1,6 +1,10 @@
 import argparse
+import datetime
+import enum
 import json
+import re
 import tarfile
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +13,10 @@ import safetensors.torch
 import timm
 import torch
 
+from cnnreg.converters.checkpoints import read_weights
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets, read_labels
 from cnnreg.converters.networks import build
-from cnnreg.converters.weights import network_from, read_weights
+from cnnreg.converters.weights import network_from
 from cnnreg.errors import InputError
 from tests.converters.oracles import assert_close, imagenet_normalized, images, manifest_for, pixels
 from tests.converters.stand_in import torchvision_model, unsettle_batch_norms
@@ -24,12 +29,59 @@ def state():
     return unsettle_batch_norms(build(NAME)).state_dict()
 
 
-def load(path, name=NAME):
-    return network_from(read_weights(path), manifest_for(name), path.name)
+def load(path, name=NAME, **settings):
+    return network_from(read_weights(path), manifest_for(name), path.name, **settings)
 
 
 def prefixed(prefix, state):
     return {prefix + key: value for key, value in state.items()}
+
+
+def renamed(state, old, new):
+    return {re.sub(old, new, key): value for key, value in state.items()}
+
+
+def in_sequence(state):
+    """As `nn.Sequential(*network.children())` names them."""
+    for number, stage in enumerate(("conv1", "bn1", "relu", "layer1", "layer2", "layer3", "pool", "fc")):
+        state = renamed(state, rf"^{stage}\.", f"{number}.")
+    return state
+
+
+class Stage(enum.Enum):
+    FIT = "fit"
+
+
+class Attributes(dict):
+    pass
+
+
+def settings():
+    values = [
+        Path("data"),
+        np.eye(2),
+        datetime.date(2020, 1, 1),
+        range(3),
+        deque([1]),
+        Attributes(a=1),
+        b"\xff",
+    ]
+    values += [
+        defaultdict(list, a=[1]),
+        {Stage.FIT: {1, 2}},
+        torch.nn.CrossEntropyLoss(),
+        torch.ones(2).to_sparse(),
+    ]
+    values.append(values)
+    return values
+
+
+def adams_state():
+    layer = torch.nn.Linear(64, 10)
+    layer(torch.ones(64)).sum().backward()
+    optimizer = torch.optim.Adam(layer.parameters())
+    optimizer.step()
+    return optimizer.state_dict()
 
 
 CHECKPOINTS = {
@@ -40,6 +92,22 @@ CHECKPOINTS = {
     "lightning": lambda state: {"state_dict": prefixed("model.", state)},
     "with arguments": lambda state: {"model": state, "args": argparse.Namespace(lr=1), "top1": np.float64(1)},
     "without counters": lambda state: {k: v for k, v in state.items() if "num_batches" not in k},
+    "any prefix": lambda state: {"state_dict": prefixed("learner.backbone.", state)},
+    "any container": lambda state: ({"run": {"best": state}}, 3),
+    "beside a loss": lambda state: prefixed("model.", state) | {"criterion.weight": torch.ones(10)},
+    "with buffers": lambda state: state | {"centres": torch.ones(10, 64), "loss.pos_weight": torch.ones(10)},
+    "another output name": lambda state: renamed(state, r"^fc\.", "linear."),
+    "dropout before the output": lambda state: renamed(state, r"^fc\.", "fc.1."),
+    "head outside": lambda state: renamed(prefixed("encoder.", state), r"^encoder\.fc", "head"),
+    "head apart": lambda state: {
+        "trunk": {key: value for key, value in state.items() if not key.startswith("fc.")},
+        "top": {"weight": state["fc.weight"], "bias": state["fc.bias"]},
+    },
+    "unused old head": lambda state: (
+        renamed(state, r"^fc", "out") | {"fc.weight": torch.ones(1000, 64), "fc.bias": torch.ones(1000)}
+    ),
+    "sequential": lambda state: in_sequence(state),
+    "with any settings": lambda state: {"model": state, "settings": settings(), "optimizer": adams_state()},
     "double": lambda state: {key: value.double() for key, value in state.items()},
 }
 
@@ -74,6 +142,44 @@ def test_googlenet_loads_with_or_without_auxiliary_heads(tmp_path, aux_logits, n
     assert_close(load(tmp_path / "w.pth", "googlenet")(images(sample)), theirs(imagenet_normalized(sample)))
 
 
+@pytest.mark.parametrize(
+    ("taken", "left"),
+    [
+        ("state_dict_ema", "state_dict"),
+        ("model_ema", "model"),
+        ("state_dict", "ema_state_dict"),
+        ("state_dict", "current_model_state"),
+        ("state_dict.model", "state_dict.teacher"),
+    ],
+)
+def test_of_two_sets_the_frameworks_own_is_taken_and_named(tmp_path, state, taken, left):
+    other, remarks = build(NAME).state_dict(), []
+    torch.save({left: other, taken: state}, path := tmp_path / "w.pth")
+    torch.testing.assert_close(load(path, remark=remarks.append).state_dict(), state)
+    assert remarks == [
+        f"The file holds weights under {left!r}, {taken!r}. Took {taken!r}; --weights-key chooses another."
+    ]
+    torch.testing.assert_close(load(path, key=left).state_dict(), other)
+
+
+def test_what_is_left_out_is_named(tmp_path, state):
+    remarks = []
+    torch.save({"model": state | {"mean": torch.ones(3)}, "optimizer": adams_state()}, tmp_path / "w.pth")
+    load(tmp_path / "w.pth", remark=remarks.append)
+    assert remarks == ["Left out, as no part of the network: model.mean."]
+
+
+def test_keys_sorted_as_text_keep_their_blocks_in_order(tmp_path):
+    state = unsettle_batch_norms(build("resnet110-cifar")).state_dict()
+    safetensors.torch.save_file(in_sequence(state), tmp_path / "w.safetensors")
+    torch.testing.assert_close(load(tmp_path / "w.safetensors", "resnet110-cifar").state_dict(), state)
+
+
+def with_head(state, *layers):
+    trunk = {key: value for key, value in state.items() if not key.startswith("fc.")}
+    return trunk | prefixed("fc.", torch.nn.Sequential(*layers).state_dict())
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -86,8 +192,7 @@ class Trap:
 def test_pickled_code_is_not_run(tmp_path, state, zipped):
     checkpoint = {"state_dict": state, "extra": Trap(tmp_path / "ran")}
     torch.save(checkpoint, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
-    with pytest.raises(InputError, match="pickled code"):
-        load(tmp_path / "w.pth")
+    torch.testing.assert_close(load(tmp_path / "w.pth").state_dict(), state)
     assert not (tmp_path / "ran").exists()
 
 
@@ -125,8 +230,28 @@ def test_a_file_of_text_is_refused(tmp_path, text):
     ("content", "message"),
     [
         (lambda state: [1, 2], "holds no state_dict"),
-        (lambda state: {"ema": state}, "holds no state_dict"),
-        (lambda state: build("lenet").state_dict(), "lacks bn1.weight"),
+        (
+            lambda state: {"a": state, "b": build(NAME).state_dict()},
+            "under 'a', 'b': choose one with --weights-key",
+        ),
+        (lambda state: {k: v for k, v in state.items() if "fc" not in k}, "no output layer that reads 64"),
+        (
+            lambda state: state | prefixed("top.", torch.nn.Linear(10, 10).state_dict()),
+            "head has several layers",
+        ),
+        (lambda state: with_head(state, torch.nn.Linear(64, 32), torch.nn.Linear(32, 10)), "several layers"),
+        (lambda state: with_head(state, torch.nn.Linear(64, 64), torch.nn.Linear(64, 10)), "several layers"),
+        (lambda state: with_head(state, torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 10)), "several layers"),
+        (lambda state: state | {"layer1.0.gain": torch.ones(16)}, "layer1.0.gain"),
+        (lambda state: state | {"attention.weight": torch.ones(1, 64, 1, 3)}, "attention.weight"),
+        (
+            lambda state: in_sequence(build("resnet32-cifar").state_dict()),
+            r"32 weighted layers, from '0' \[16, 3",
+        ),
+        (
+            lambda state: build("lenet").state_dict(),
+            r"lacks bn1.weight.*5 weighted layers, from 'conv1' \[6, 1, 3, 3\]",
+        ),
         (lambda state: build("resnet32-cifar").state_dict(), "also has 'layer1.3.conv1.weight'"),
         (lambda state: build(NAME, 4).state_dict(), "4 classes, not 10.*--labels"),
         (lambda state: state | {"conv1.weight": torch.zeros(16, 1, 3, 3)}, r"\[16, 1, 3, 3\], not \[16, 3"),

@@ -142,11 +142,12 @@ def test_the_form_that_a_gpu_gets_gives_the_same_answers(registry, imported, sha
 
 
 def test_scores_are_asked_for_only_where_a_trial_cannot_tell(registry, imported):
-    source = model(after="logits = Sigmoid(fc)")
+    source = model(after="p = Sigmoid(fc)  logits = Abs(p)")
     with pytest.raises(UsageError, match=r"give --scores logits\|probabilities"):
         imported(source, preset="inception")
-    expected = -np.log1p(np.exp(-torch_logits(CENTRED, weights())))
-    assert_gives(registry, imported(source, preset="inception", scores="probabilities"), expected)
+    version = imported(source, preset="inception", scores="probabilities")
+    assert version.manifest.activation == "sigmoid"
+    assert_gives(registry, version, torch_logits(CENTRED, weights()), tolerance=1e-3)
     with pytest.raises(UsageError, match="are probabilities, not logits"):
         imported(model(after="logits = Softmax(fc)"), preset="inception", scores="logits")
     with pytest.raises(UsageError, match="are logits, not probabilities"):

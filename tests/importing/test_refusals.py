@@ -48,7 +48,6 @@ def test_options_that_cannot_be_right(imported, conventions, message):
 @pytest.mark.parametrize(
     ("shape", "message"),
     [
-        ({"takes": "float[n, 3, 16, 20]"}, "square"),
         ({"takes": "float[n, 4, 16, 16]"}, "one or three channels"),
         ({"takes": "float[n, 768]"}, "four axes"),
         ({"takes": "int64[n, 3, 16, 16]"}, "floats or uint8"),

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from cnnreg.cli.options import json_option, option, registry_option
-from cnnreg.cli.output import print_json, remark
+from cnnreg.cli.options import json_option, note_option, option, registry_option
+from cnnreg.cli.output import print_json, printable, remark
+from cnnreg.cli.preprocessing import preprocessing_options
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -37,22 +38,26 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.argument("network")
-@option("--weights", type=_FILE, help="A .safetensors or .pth file, with torchvision's or timm's keys.")
+@option("--weights", type=_FILE, help="A .safetensors or .pth file, as a training script saved it.")
+@option("--weights-key", metavar="KEY", help="Which set of weights to take, if the file holds several.")
 @option("--untrained", is_flag=True, help="Take random weights, as for timing.")
 @option("--name", help="The name to register under.  [default: NETWORK]")
 @option("--labels", type=_FILE, help="Your classes, one a line, in the order of the outputs.")
 @network_options
+@preprocessing_options
 @option("--mirror", metavar="URL", help="Download published weights from this folder on a web server.")
 @option(
     "--weights-cache",
     type=click.Path(file_okay=False, path_type=Path),
     help="Where downloads are kept.  [default: in your cache directory]",
 )
+@note_option
 @registry_option
 @json_option
 def export(
     network: str,
     weights: Path | None,
+    weights_key: str | None,
     untrained: bool,
     name: str | None,
     labels: Path | None,
@@ -61,6 +66,9 @@ def export(
     weights_cache: Path | None,
     location: str | None,
     as_json: bool,
+    note: str | None,
+    activation: Any,
+    **preprocessing: Any,
 ) -> None:
     """Convert a network to ONNX, check it and register it.
 
@@ -69,19 +77,26 @@ def export(
     """
     from cnnreg.converters.export import export_network
     from cnnreg.converters.labels import read_labels
+    from cnnreg.converters.preprocessing import PreprocessingOptions
     from cnnreg.registry import Registry
 
+    registry = Registry(location)
     version = export_network(
-        Registry(location),
+        registry,
         network,
         name=name,
         weights=weights,
         untrained=untrained,
         options=options,
         labels=read_labels(labels) if labels else None,
+        preprocessing=PreprocessingOptions(**preprocessing),
+        activation=activation,
+        weights_key=weights_key,
         mirror=mirror,
         cache=weights_cache,
+        remark=lambda message: remark(printable(message)),
     )
+    registry.annotate(version, note)
     if not version.manifest.trained:
         remark(f"{version} is untrained: its answers mean nothing, and only its number reaches it.")
     if as_json:

@@ -6,7 +6,7 @@ import struct
 import pytest
 import torch
 
-from cnnreg.converters.weights import read_weights
+from cnnreg.converters.checkpoints import read_weights
 from cnnreg.errors import InputError
 
 # Pickle's opcodes, as the classes that these name are gone. The storage holds the numbers 0 to 7.
@@ -37,17 +37,18 @@ def test_the_oldest_ways_to_pickle_a_tensor_are_read(tmp_path, tensor, shift):
     assert (read_weights(tmp_path / "w.pth")["w"] - shift).tolist() == [[1, 3, 5], [2, 4, 6]]
 
 
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_parameters_views_and_every_type_of_number_are_read(tmp_path, protocol):
+def test_parameters_views_and_every_type_of_number_are_read(tmp_path, protocol, zipped):
     grid = torch.arange(12.0).view(3, 4)
     kinds = (torch.half, torch.bfloat16, torch.int16, torch.uint8, torch.bool)
     weights = {"parameter": torch.nn.Parameter(grid), "view": grid.T[1:], "empty": torch.empty(0)}
     weights |= {str(kind): grid.to(kind) for kind in kinds}
     others = {"seen": {1, 2}, "device": torch.device("cpu"), "shape": grid.shape, "dtype": grid.dtype}
     torch.save(
-        weights | others, tmp_path / "w.pth", pickle_protocol=protocol, _use_new_zipfile_serialization=False
+        weights | others, tmp_path / "w.pth", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
     )
-    expected = {key: value.detach().float() for key, value in weights.items()}
+    expected = {key: value.detach() for key, value in weights.items()}
     torch.testing.assert_close(read_weights(tmp_path / "w.pth"), expected, rtol=0, atol=0)
 
 
