@@ -4,11 +4,12 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cnnreg.errors import CnnregError, OverloadedError, UnavailableError
 from cnnreg.limits import MAX_REQUEST_BYTES, check_image_count
-from cnnreg.records import ModelDescription, ModelSummary
+from cnnreg.records import ModelDescription, ModelSummary, Status
 from cnnreg.registry import Summary
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.batches import Input, Pixels, Tensor
@@ -17,8 +18,17 @@ from cnnreg.service.requests.dispatch import Dispatcher
 from cnnreg.service.requests.ensemble import Ensemble, one_model
 from cnnreg.service.requests.link import AsyncLink
 from cnnreg.service.requests.local import checked
-from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve
+from cnnreg.service.requests.messages import (
+    GetStatus,
+    ListVersions,
+    Load,
+    Ready,
+    Request,
+    Resolve,
+    WorkerStatus,
+)
 from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation
+from cnnreg.service.requests.traffic import summarise
 
 MAX_QUEUED_BYTES = 8 * MAX_REQUEST_BYTES
 # After this long, a call's remaining headers are read on a thread, so that other calls go on.
@@ -33,6 +43,7 @@ class Gateway:
         self.requests = self.bytes = 0  # under way
         self._frontends = frontends
         self._workers: dict[socket.socket, Dispatcher] = {}  # by door
+        self._doors: list[socket.socket] = []
 
     @property
     def ready(self) -> bool:
@@ -40,6 +51,7 @@ class Gateway:
 
     async def keep_linked(self, door: socket.socket, changed: Callable[[], Awaitable[None]]) -> None:
         """Stay connected to the worker behind `door`, and to each one that replaces it."""
+        self._doors.append(door)
         while True:
             link, (capacity,) = await AsyncLink.connect(door)
             admission = Admission(capacity.queue // self._frontends, 16 * capacity.pixels // self._frontends)
@@ -120,8 +132,26 @@ class Gateway:
             untrained=not manifest.trained,
         )
 
-    async def _ask(self, request: Request) -> Any:
-        worker, self.requests = self._least_busy(), self.requests + 1
+    async def status(self) -> Status:
+        """Of the whole server, since every front end's calls go to the same workers."""
+
+        async def ask(worker: Dispatcher) -> WorkerStatus | None:
+            with suppress(UnavailableError):
+                reply: WorkerStatus = await self._ask(GetStatus(), worker)
+                return reply
+            return None
+
+        workers = filter(None, map(self._workers.get, self._doors))
+        replies = list(filter(None, await asyncio.gather(*map(ask, workers))))
+        return Status(
+            devices=[each.device for each in replies],
+            restarting_devices=len(self._doors) - len(replies),
+            frontends=self._frontends,
+            traffic=summarise(each.traffic for each in replies),
+        )
+
+    async def _ask(self, request: Request, worker: Dispatcher | None = None) -> Any:
+        worker, self.requests = worker or self._least_busy(), self.requests + 1
         try:
             return await worker.ask(request)
         finally:

@@ -6,10 +6,14 @@ A request's replies have its number. The last is an error, `Results` marked as l
 from typing import NamedTuple
 
 from cnnreg.errors import CnnregError
+from cnnreg.records import DeviceStatus
+from cnnreg.registry import Version
 from cnnreg.service.inference.backend import Capacity
+from cnnreg.service.inference.batches import ImageBatch
 from cnnreg.service.requests.arena import PackedImages
 from cnnreg.service.requests.ensemble import Ensemble
-from cnnreg.service.requests.operations import AnyOperation, ModelInfo
+from cnnreg.service.requests.operations import AnyOperation, Classify, ModelInfo
+from cnnreg.service.requests.traffic import Counts, Source
 
 
 class Hello(NamedTuple):
@@ -26,6 +30,15 @@ class Resolve(NamedTuple):
 
 class ListVersions(NamedTuple):
     """Replied to with a list of the registry's `Summary`."""
+
+
+class GetStatus(NamedTuple):
+    """Replied to with `WorkerStatus`."""
+
+
+class WorkerStatus(NamedTuple):
+    device: DeviceStatus
+    traffic: dict[Source, Counts]
 
 
 class Load(NamedTuple):
@@ -58,8 +71,16 @@ class Cancel(NamedTuple):
     rows: list[int] | None = None
 
 
+class RunShadow(NamedTuple):
+    """From a worker to its shadow process, without a number. Replied to with a list of `Results`."""
+
+    version: Version
+    operation: Classify
+    images: ImageBatch
+
+
 class StaleError(CnnregError):
     """The reply to a `Run` whose reference has moved, or been unloaded, since the sender's `Load`."""
 
 
-Request = Resolve | ListVersions | Load | Run
+Request = Resolve | ListVersions | GetStatus | Load | Run

@@ -103,6 +103,7 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
     probabilities: bool = False  # of every class
     features: bool = False
     cropped: bool = False  # whether the images are pixels that the caller has resized and cropped
+    member: bool = False  # for loading: whether it will be weighed against an ensemble's other models
 
     def __post_init__(self) -> None:
         if self.top < 1:
@@ -116,7 +117,10 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
         if self.features and members > 1:
             raise UsageError("an ensemble has no features of its own; name one model")
         tta = self.tta or (protocols.FOR_ENSEMBLES if members > 1 else None)
-        return Classify(tta, self.scales, 1, self.probabilities and not tta, self.features, self.cropped)
+        member = members > 1 and tta is not None and protocols.named(tta).stops_early
+        return Classify(
+            tta, self.scales, 1, self.probabilities and not tta, self.features, self.cropped, member
+        )
 
     def load(self, engine: Engine, version: Version, files: Files) -> VotingModel:
         if not (version.manifest.labels or self.features):
@@ -131,6 +135,8 @@ class Classify(Operation[VotingModel, Scores], frozen=True):
         model = VotingModel(engine, version, files, protocol)
         if self.features:
             model.check_features()
+        if self.member:
+            model.prepare_for_ensemble()
         return model
 
     def warm_up(self, engine: Engine, model: VotingModel) -> None:

@@ -4,12 +4,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
+from cnnreg.records import LoadedModel
 from cnnreg.registry import Registry, Route, Summary, Version
+from cnnreg.registry.records import Role
 from cnnreg.registry.references import Reference
 from cnnreg.service.inference.backend import OutOfMemoryError
 from cnnreg.service.inference.engine import Engine
@@ -51,8 +53,8 @@ class ModelPool:
         exposed: Sequence[str] = (),
         loading: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self._registry, self._engine, self._loading = registry, engine, loading
-        self._budget = engine.backend.limit_memory(
+        self.registry, self._engine, self._loading = registry, engine, loading
+        self.budget = engine.backend.limit_memory(
             budget, lambda: self._unload_one(time.monotonic() - IDLE_SECONDS)
         )
         self._exposed = [Reference.parse(reference) for reference in exposed]
@@ -99,18 +101,53 @@ class ModelPool:
         if route := self.loaded_route(reference) or self.loaded_route(wanted := self._expose(reference)):
             return route
         loaded = (version for served in self._served.copy().values() for version in served.route.answering)
-        return next((Route(each) for each in loaded if str(each) == wanted), None) or self._registry.route(
+        return next((Route(each) for each in loaded if str(each) == wanted), None) or self.registry.route(
             wanted
         )
 
     def versions(self) -> list[Summary]:
         """Those that callers can reach."""
         if not self._exposed:
-            return self._registry.versions()
+            return self.registry.versions()
         whole, named = self._whole_names(), self._named_versions()
         names = sorted({reference.name for reference in self._exposed})
-        summaries = (summary for name in names for summary in self._registry.versions(name))
+        summaries = (summary for name in names for summary in self.registry.versions(name))
         return [summary for summary in summaries if summary.name in whole or str(summary) in named]
+
+    @property
+    def memory(self) -> int:
+        """Bytes of loaded graphs."""
+        return _size(model for each in self._served.copy().values() for model in each.models.values())
+
+    def loaded(self) -> list[LoadedModel]:
+        """Each reference's versions. This needs no database."""
+        models: dict[tuple[str, Role, str, float], list[Model]] = {}
+        for (reference, _), served in sorted(self._served.copy().items(), key=lambda entry: entry[0][0]):
+            route = served.route
+            for role, version in route.roles.items():
+                share = route.share if role != "stable" else 100 - (route.share if route.canary else 0)
+                held = models.setdefault((reference, role, str(version), share), [])
+                held.extend(filter(None, [served.models.get(version.number)]))
+        return [
+            LoadedModel(
+                reference=reference,
+                model=version,
+                role=role,
+                share=share,
+                methods=sorted({model.method for model in held}),
+                memory=_size(held),
+            )
+            for (reference, role, version, share), held in models.items()
+        ]
+
+    def may_show(self, version: str) -> bool:
+        """Whether callers may hear of an exact version. This needs no database."""
+        routes = (served.route for served in self._served.copy().values())
+        return (
+            not self._exposed
+            or Reference.parse(version).name in self._whole_names()
+            or any(str(each) == version for route in routes for each in route.roles.values())
+        )
 
     def _expose(self, reference: str) -> str:
         """What to ask the registry for, if the reference is one that this server serves."""
@@ -156,7 +193,7 @@ class ModelPool:
         while True:
             try:
                 with self._loading():
-                    model: Model = operation.load(self._engine, version, self._registry.file)
+                    model: Model = operation.load(self._engine, version, self.registry.file)
                     operation.warm_up(self._engine, model)
                 return model
             except UsageError:
@@ -168,13 +205,9 @@ class ModelPool:
 
     def _evict(self) -> None:
         """Unload until the rest fit, but spare the entry that was used last."""
-        while entries := list(self._served.copy().values()):
-            networks = {
-                network for each in entries for model in each.models.values() for network in model.networks
-            }
-            fits = len(entries) <= MAX_ENTRIES and sum(each.size for each in networks) <= self._budget
-            newest, entries, networks = max(each.used for each in entries), [], set()
-            if fits or not self._unload_one(before=newest):
+        while len(self._served) > MAX_ENTRIES or self.memory > self.budget:
+            newest = max((each.used for each in self._served.copy().values()), default=0)
+            if not self._unload_one(before=newest):
                 return
 
     def _unload_one(self, before: float = math.inf) -> bool:
@@ -206,7 +239,7 @@ class ModelPool:
     def _poll(self, reference: str) -> None:
         entries = {key: served.route for key, served in self._served.copy().items() if key[0] == reference}
         try:
-            route = self._wanted[reference] = self._registry.route(self._expose(reference))
+            route = self._wanted[reference] = self.registry.route(self._expose(reference))
         except NotFoundError:
             self._wanted.pop(reference, None)
             for key in entries:
@@ -221,6 +254,8 @@ class ModelPool:
 
     def _swap(self, reference: str, route: Route, stale: list[Key]) -> None:
         details, fresh = {"reference": reference, "model": describe(route)}, dict[Key, Served]()
+        if route.shadow:
+            details["shadow"] = f"{route.shadow} on {route.share:g}%"
         try:
             for key in stale:
                 with suppress(UsageError):
@@ -238,6 +273,10 @@ class ModelPool:
             self._evict()
             log.info("swapped", extra=details)
         del self._retry_at[reference, route]
+
+
+def _size(models: Iterable[Model]) -> int:
+    return sum(network.size for network in {network for model in models for network in model.networks})
 
 
 def _alike(served: Route, wanted: Route) -> bool:

@@ -56,11 +56,30 @@ class Responder:
     def reply(self, number: int, reply: object) -> None:
         self._replies.put((number, reply))
 
+    @property
+    def queued_images(self) -> int:
+        return sum(job.left for job in self._jobs.copy().values())
+
     def run(
-        self, number: int, request: Run, reducer: Callable[[ImageBatch], Reducer], caller: Caller
+        self,
+        number: int,
+        request: Run,
+        reducer: Callable[[ImageBatch], Reducer],
+        caller: Caller,
+        on_answers: Callable[[ImageBatch, Results], None] | None = None,
     ) -> None:
+        """`on_answers` is called before they leave, while the images are still in the arena."""
         images = request.images.unpack(self._memory)
-        job = self._engine.submit(images, reducer(images), caller, lambda each: self.reply(number, each))
+
+        def deliver(results: Results) -> None:
+            try:
+                if on_answers and len(results.rows):
+                    on_answers(images, results)
+            except Exception:  # which must cost no caller its answer
+                log.exception("answers went uncounted")
+            self.reply(number, results)
+
+        job = self._engine.submit(images, reducer(images), caller, deliver)
         self._jobs[number] = job
         if not job.left:  # its last reply may have gone already
             self._jobs.pop(number, None)

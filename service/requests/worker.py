@@ -6,21 +6,48 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from cnnreg.records import DeviceStatus
+from cnnreg.registry import Route, Version
 from cnnreg.service.inference.backend import DeviceFaultError
+from cnnreg.service.inference.batches import ImageBatch, Results
 from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.requests.ensemble import Ensemble, member_references, routing_key
-from cnnreg.service.requests.messages import ListVersions, Load, Ready, Request, Resolve, Run, StaleError
-from cnnreg.service.requests.operations import AnyOperation, ModelInfo
+from cnnreg.service.requests.messages import (
+    GetStatus,
+    ListVersions,
+    Load,
+    Ready,
+    Request,
+    Resolve,
+    Run,
+    StaleError,
+    WorkerStatus,
+)
+from cnnreg.service.requests.metrics import Utilization
+from cnnreg.service.requests.operations import AnyOperation, Classify, ModelInfo
 from cnnreg.service.requests.pool import ModelPool, Served
 from cnnreg.service.requests.responder import Responder
+from cnnreg.service.requests.shadows import Shadows
+from cnnreg.service.requests.traffic import TrafficLog
 
 
 class Worker:
     """Whatever needs the registry or a load gets a thread, which callers who ask for the same thing share."""
 
-    def __init__(self, engine: Engine, pool: ModelPool, on_fault: Callable[[DeviceFaultError], None]) -> None:
-        self._engine, self._pool, self._on_fault = engine, pool, on_fault
+    def __init__(
+        self,
+        device: str,
+        engine: Engine,
+        utilization: Utilization,
+        pool: ModelPool,
+        on_fault: Callable[[DeviceFaultError], None],
+    ) -> None:
+        self._device, self._engine, self._utilization = device, engine, utilization
+        self._pool, self._on_fault = pool, on_fault
+        self.traffic = TrafficLog()
+        # A shadow yields to calls, but under a container's quota it would still use up their CPU time.
+        self._shadows = Shadows(pool.registry, self.traffic, must_wait=lambda: device == "cpu" and self.busy)
         self._responders: set[Responder] = set()
         self._started: dict[object, Future[object]] = {}
         self._lock = threading.Lock()
@@ -50,6 +77,8 @@ class Worker:
         match request:
             case ListVersions():
                 later(ListVersions, self._pool.versions, reply)
+            case GetStatus():
+                later(GetStatus, self._status, reply)
             case Resolve(reference):
                 if all(map(self._pool.loaded_route, member_references(reference))):
                     reply(Ensemble.resolve(reference, self._pool.route))
@@ -81,7 +110,41 @@ class Worker:
             raise StaleError
         else:
             models = [each.models[at] for each, at in zip(served, request.numbers, strict=True)]
-            responder.run(number, request, partial(request.operation.reducer, models), Caller(request.calls))
+            operation, on_answers = request.operation, None
+            # An ensemble's answers are no one version's.
+            if isinstance(operation, Classify) and len(models) == 1 and models[0].labels:
+                on_answers = partial(self._answered, served[0].route, models[0].version, operation)
+            responder.run(
+                number, request, partial(operation.reducer, models), Caller(request.calls), on_answers
+            )
+
+    def _answered(
+        self, route: Route, version: Version, operation: Classify, images: ImageBatch, results: Results
+    ) -> None:
+        self.traffic.answered(
+            version, "stable" if version.number == route.stable.number else "canary", results.columns
+        )
+        if route.shadow:
+            self._shadows.offer(route, operation, images, results)
+
+    def _status(self) -> WorkerStatus:
+        busy, views_per_second = self._utilization.recent()
+        device = DeviceStatus(
+            device=self._device,
+            description=self._engine.backend.description,
+            busy=busy,
+            views_per_second=views_per_second,
+            queued_images=sum(responder.queued_images for responder in self._responders.copy()),
+            memory=self._pool.memory,
+            memory_limit=self._pool.budget,
+            models=self._pool.loaded(),
+        )
+        visible = {
+            source: counts
+            for source, counts in self.traffic.snapshot().items()
+            if all(map(self._pool.may_show, filter(None, (source.model, source.against))))
+        }
+        return WorkerStatus(device, visible)
 
     def _in_thread[Value](self, key: object, work: Callable[[], Value]) -> Future[Value]:
         def run(future: Future[object]) -> None:

@@ -81,6 +81,10 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
         async with Reported(context, "DescribeModel"):
             return pb.DescribeModelResponse(**asdict(await self._gateway.describe(request.model)))
 
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        async with Reported(context, "Status"):
+            return wire.pack_status(await self._gateway.status())
+
     async def _classify(self, context: Context, request: pb.ClassifyRequest) -> pb.ClassifyResponse:
         operation = Classify(request.tta or None, tuple(request.scales), request.top or DEFAULT_TOP)
         answers = await self._gateway.run(

@@ -8,6 +8,8 @@ import threading
 import time
 from contextlib import suppress
 
+from prometheus_client import REGISTRY
+
 from cnnreg.errors import CnnregError
 from cnnreg.images.crashes import recording_crashes
 from cnnreg.service.inference.backend import DeviceFaultError
@@ -49,7 +51,8 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
     if device == "cpu":
         _wake_without_preempting()
     cores = max(1, settings.cores // len(settings.devices))
-    engine = Engine(open_backend(device, cores, on_fallback=DECODER_FALLBACKS.inc), EngineMetrics())
+    observer = EngineMetrics()
+    engine = Engine(open_backend(device, cores, on_fallback=DECODER_FALLBACKS.inc), observer)
     pool = ModelPool(settings.registry, engine, settings.memory_budget, settings.references, line.loading)
     watchdog = asyncio.create_task(watch())
     for reference in settings.references:
@@ -60,7 +63,8 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
                 raise
             log.error("can't load; serving the others", extra={"reference": reference, "error": str(error)})
 
-    worker = Worker(engine, pool, restart)
+    worker = Worker(device, engine, observer, pool, restart)
+    REGISTRY.register(worker.traffic)
     with recording_crashes(settings.crash_folder):
         threading.Thread(target=_accept, args=(door, worker, line), name="accept", daemon=True).start()
         line.send(Started(engine.backend.description))

@@ -39,7 +39,8 @@ def classify(
 
     Without --server, a catalogue network that the registry lacks is exported first.
     The protocols are center, ten-crop, adaptive, dense, multi-scale, vgg-150, vgg-fused,
-    googlenet-144 and overfeat.
+    googlenet-144 and overfeat. With adaptive- before it, any from dense to googlenet-144 stops
+    early on an image that is clear.
     """
     if client:
         _report(client.stream(reference, images, tta=tta, top=top, scales=scales), as_json)
