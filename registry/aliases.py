@@ -238,7 +238,9 @@ def _last_default_tta(connection: Connection, reference: Reference, number: int)
         (~moves.c.action.startswith("gate"), moves.c.target),
     )
     query = select(moves.c.default_tta).filter_by(name=reference.name, alias=reference.alias)
-    return connection.scalar(query.where(stable_afterwards == number).order_by(moves.c.id.desc()).limit(1))
+    newest = query.where(stable_afterwards == number).order_by(moves.c.id.desc()).limit(1)
+    protocol: str | None = connection.scalar(newest)
+    return protocol
 
 
 def _read(connection: Connection, reference: Reference, expect: int | None) -> _State | None:
@@ -271,7 +273,8 @@ def _change(
         step = "shadow" if new.shadow else "canary", new.number, new.canary
     else:
         step = "end shadow" if old.shadow else "end canary", old.canary, new.number
-    return _write(connection, reference, new, *step, note)
+    action, source, target = step
+    return _write(connection, reference, new, action, source, target, note)
 
 
 def _write(

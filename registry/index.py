@@ -43,7 +43,7 @@ def is_version(name: str, number: int) -> ColumnElement[bool]:
     return and_(versions.c.name == name, versions.c.number == number)
 
 
-def decode_manifest(row: Row[Any]) -> Manifest:
+def decode_manifest(row: Row[*tuple[Any, ...]]) -> Manifest:
     """A row's manifest, which lacks its labels and synsets."""
     try:
         return msgspec.json.decode(row.manifest, type=Manifest)
@@ -89,7 +89,7 @@ def numbered(connection: Connection, name: str, number: int) -> Version:
     return version
 
 
-def alias_row(connection: Connection, name: str, alias: str | None) -> Row[Any] | None:
+def alias_row(connection: Connection, name: str, alias: str | None) -> Row[*tuple[Any, ...]] | None:
     query = select(*readable(connection, aliases)).where(aliases.c.name == name, aliases.c.alias == alias)
     return connection.execute(query).first()
 
@@ -157,8 +157,8 @@ def summaries(connection: Connection, *conditions: ColumnElement[bool]) -> list[
     for row in connection.execute(query.where(*conditions)):
         name, number, network, origin, trained, created, deleted, note, evaluation, manifest = row
         key, accuracy = (name, number), _accuracy(evaluation, manifest)
-        facts = network, origin, trained, stable[key], canaries[key], created, deleted, shadows[key]
-        found.append(Summary(*key, *facts, note, accuracy))
+        facts = name, number, network, origin, trained, stable[key], canaries[key], created, deleted
+        found.append(Summary(*facts, shadows=shadows[key], note=note, accuracy=accuracy))
     # Sorted here, because each database has its own order for text.
     return sorted(found, key=lambda each: (each.name, each.number))
 

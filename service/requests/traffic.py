@@ -167,9 +167,11 @@ class TrafficLog(Collector):
         for (version, role), batches in self._pending.items():
             classes, scores, unfamiliar = zip(*batches, strict=True)
             flags = [each for each in unfamiliar if each is not None]  # only some of its graphs may tell
-            best = (np.concatenate([each[:, 0] for each in column]) for column in (classes, scores))
+            best, confidence = (
+                np.concatenate([each[:, 0] for each in column]) for column in (classes, scores)
+            )
             self._counts_of(version, role).add_answers(
-                *best, unfamiliar=np.concatenate(flags) if flags else None
+                best, confidence, np.concatenate(flags) if flags else None
             )
         self._pending, self._pending_scores = {}, 0
 
