@@ -27,7 +27,7 @@ _FORMATS = {
     "GIF": (rb"GIF8[79]a", "PIL.GifImagePlugin.GifImageFile"),
 }
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
-_PNG_END = b"\0\0\0\0IEND"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"  # the whole chunk: its length, name and checksum
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
 
 
@@ -53,14 +53,23 @@ def identify(data: bytes) -> str:
 
 def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
     """Parse the header. Unlike `Image.open`, this tries no other decoder and keeps the cause of a failure."""
-    if format == "PNG" and data.rfind(_PNG_END) < 0:
-        raise truncated(format)
+    if format == "PNG" and data.rfind(_PNG_END[:8]) < 0:
+        data = _closed(data)
     if len(data) <= MAX_HEADER_JUNK:
         return _reader(format)(io.BytesIO(data))
     file = _RationedFile(data)
     image = _reader(format)(file)
     file.reads_left = math.inf
     return image
+
+
+def _closed(png: bytes) -> bytes:
+    """A PNG that lacks only its end chunk, with that chunk. Decoding tells whether its pixels are whole."""
+    name = png.rfind(b"IDAT")
+    end = name + 8 + int.from_bytes(png[name - 4 : name])
+    if name < 0 or end > len(png) or not _PNG_END.startswith(png[end:]):
+        raise truncated("PNG")
+    return png[:end] + _PNG_END
 
 
 @functools.cache

@@ -159,7 +159,12 @@ def takes_any_size(manifest: Manifest) -> bool:
 
 @lru_cache(maxsize=64)
 def _unlike_first(each: Pass) -> Pass:
-    return replace(each, order=tuple(schedules.unlike_first(each.views(_PHOTO_SIZES)).tolist()))
+    """The same votes, in the order for stopping early."""
+    table, steps = each.views(_PHOTO_SIZES), each.preprocessing
+    assert steps is not None
+    if each.graph == CLASSIFIER:
+        return replace(each, order=tuple(schedules.order_crops(table)))
+    return replace(each, order=tuple(schedules.order_whole_images(table, min(steps.resize_size))))
 
 
 def _misfit(protocol: Protocol, manifest: Manifest) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ from cnnreg.service.inference.views import CANVAS, CORNER, MIRROR, SIZE, Ints
 
 Reals = NDArray[np.float64]
 
-# Views that differ by this much are unlike: in their place, as a share of the image's sides; in the
+# Crops that differ by this much are unlike: in their place, as a share of the image's sides; in the
 # logarithm of their scale; and in mirroring, where plain and mirrored differ by one.
 UNLIKE_PLACE, UNLIKE_SCALE, UNLIKE_MIRROR = 0.3, 0.5, 1.5
-# A stage ends once the work has grown by this factor. Finer ones save little, and each is a trip to a GPU.
-STAGE_GROWTH = 4 / 3
+# A stage of several votes adds at most this share to the work so far. Finer ones would save little, and each
+# is a trip to the device.
+STAGE_GROWTH = 1 / 3
 # The doubt about a pass that has not begun, where that about a pass with one vote cast is 1.
 UNHEARD_DOUBT = 1.8
 
@@ -36,11 +38,21 @@ class Schedule(NamedTuple):
     uncast: Reals  # the weight of the votes that remain
 
 
-def unlike_first(table: Ints) -> Ints:
-    """An order for the votes of a view table in which any first few stand for all, at little cost.
+def order_whole_images(table: Ints, own_scale: int) -> list[int]:
+    """The scale nearest the version's own, and then larger and smaller ones in turn, the cheapest first."""
+    scales, mirrors = table[0, :, SIZE].min(axis=1).tolist(), table[0, :, MIRROR].tolist()
+    first = min(range(len(scales)), key=lambda vote: (abs(scales[vote] - own_scale), mirrors[vote]))
+    rest = sorted(set(range(len(scales))) - {first}, key=lambda vote: (scales[vote], -mirrors[vote]))
+    larger = [vote for vote in rest if scales[vote] > scales[first]]
+    turns = zip_longest(larger, rest[: len(rest) - len(larger)])
+    return [first, *(vote for turn in turns for vote in turn if vote is not None)]
 
-    This is kernel herding (Chen, Welling and Smola, 2010), weighted by cost: each next vote is the one that
-    gives the least product of the work so far and the distance between the mean views of the few and of all.
+
+def order_crops(table: Ints) -> list[int]:
+    """An order in which any first few crops stand for all, so that each is unlike those before it.
+
+    This is kernel herding (Chen, Welling and Smola, 2010): each next crop is the one that brings the mean of
+    those so far nearest to the mean of all.
     """
     places = (table[..., CORNER] + table[..., SIZE] / 2) / table[..., CANVAS] / UNLIKE_PLACE
     scales = np.log(table[..., CANVAS].min(axis=2, keepdims=True)) / UNLIKE_SCALE
@@ -48,16 +60,14 @@ def unlike_first(table: Ints) -> Ints:
     likeness = np.exp(-np.square(points[:, :, None] - points[:, None]).sum(axis=3)).mean(axis=0)
     # Centred, the sum of its entries over a set of votes is their squared distance from the mean view.
     likeness += likeness.mean() - likeness.mean(axis=0) - likeness.mean(axis=1, keepdims=True)
-    costs, order = areas(table), list[int]()
-    while len(order) < len(costs):
-        distances = (
-            likeness[np.ix_(order, order)].sum() + 2 * likeness[order].sum(axis=0) + likeness.diagonal()
-        )
-        # Rounded, so that every machine breaks the ties between symmetrical views alike.
-        losses = (distances * (costs[order].sum() + costs) / costs.sum()).round(9)
-        losses[order] = np.inf
-        order.append(int(losses.argmin()))
-    return np.array(order)
+    order, losses = list[int](), likeness.diagonal().copy()
+    barred = table[0, :, MIRROR] == 1  # the first is the image as it is
+    for _ in likeness:
+        # Rounded, so that every machine breaks the ties between symmetrical crops alike.
+        order.append(vote := int(np.where(barred, np.inf, losses.round(9)).argmin()))
+        barred = np.isin(np.arange(len(losses)), order)
+        losses += 2 * likeness[vote]
+    return order
 
 
 def areas(table: Ints) -> Reals:
@@ -85,10 +95,10 @@ def _stages(passes: Sequence[Votes]) -> Ints:
         for place, each in enumerate(passes)
         for vote, cost in enumerate(each.costs)
     )
-    cast, stages, work, last = [0] * len(passes), [[0] * len(passes)], 0.0, 0.0
-    for count, (_, cost, place) in enumerate(turns, 1):
-        cast[place], work = cast[place] + 1, work + cost
-        if work >= STAGE_GROWTH * last or count == len(turns):
+    cast, stages, work, earlier = [0] * len(passes), list[list[int]](), 0.0, 0.0
+    for _, cost, place in turns:
+        if work + cost > (1 + STAGE_GROWTH) * earlier:
             stages.append(cast.copy())
-            last = work
-    return np.array(stages)
+            earlier = work
+        cast[place], work = cast[place] + 1, work + cost
+    return np.array([*stages, cast])

@@ -17,7 +17,17 @@ from cnnreg.service.inference.jobs import ViewSet, by_size
 from cnnreg.service.inference.protocols import Pass, Protocol
 from cnnreg.service.inference.schedules import Reals, Schedule, Votes
 from cnnreg.service.inference.scores import ACTIVATIONS, NOT_FINITE, NotFiniteError, best_classes
-from cnnreg.service.inference.views import CANVAS, COLUMNS, DEFERRED, IMAGE, STYLED_CANVAS, TILES, VOTE, Ints
+from cnnreg.service.inference.views import (
+    CANVAS,
+    COLUMNS,
+    DEFERRED,
+    IMAGE,
+    MIRROR,
+    STYLED_CANVAS,
+    TILES,
+    VOTE,
+    Ints,
+)
 
 _INTEGER_COST = 0.5  # of an INT8 multiply-add, where a float's is 1
 
@@ -137,7 +147,8 @@ class Voting:
         self._views += np.bincount(views[:, IMAGE], minlength=count)
         if each.detects_unfamiliar:
             *outputs, unfamiliarity = outputs
-            self._unfamiliarity += np.bincount(views[:, IMAGE], unfamiliarity[:, 0] - 1, count)
+            plain = views[:, MIRROR] == 0  # a mirror image may be unfamiliar though the image is not
+            self._unfamiliarity += np.bincount(views[plain, IMAGE], unfamiliarity[plain, 0] - 1, count)
         if views[:, TILES].max() > 1:
             views, outputs = self._mean_of_tiles(key, views, outputs)
         if not len(views):

@@ -93,6 +93,15 @@ def test_zeros_do_not_complete_a_truncated_file(kind):
         read_image(data[: len(data) * 2 // 3].ljust(4 * len(data), b"\0"))
 
 
+def test_a_png_needs_all_its_pixels_but_no_end_chunk():
+    noise = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
+    data = encode(Image.fromarray(noise))
+    for missing in (12, 7):
+        assert np.array_equal(read_image(data[:-missing]).pixels(), noise)
+    with pytest.raises(InputError, match="is truncated"):
+        read_image(data[: data.rindex(b"IDAT") - 4])
+
+
 def test_a_thumbnails_end_marker_does_not_complete_a_jpeg():
     data = encode(picture(128, 96), "JPEG", exif=exif(1) + encode(picture(8, 8), "JPEG"))
     with pytest.raises(InputError, match="is truncated"):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+from dataclasses import replace
 
 import cupy  # noqa: F401  # loads the stand-in
 import numpy as np
@@ -15,6 +16,7 @@ from cnnreg.registry.blobs import measure_file
 from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.protocols import PROTOCOLS
 from cnnreg.service.inference.views import Size
 from cnnreg.service.requests.local import Loaded
 from cnnreg.service.requests.operations import Classify, MapScores
@@ -67,6 +69,22 @@ def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, r
     assert counter("bytes").value < 3.5 * GIB
     # Sessions share their working memory, which is safe only while all their work is on one stream.
     assert counter("default_stream_launches").value == 0
+
+
+def test_protocols_that_stop_early_plan_nothing_beyond_their_full_forms(engine, registry):
+    full = [
+        Classifier("resnet50:1", registry=registry, engine=engine, tta=tta)
+        for tta in ("multi-scale", "vgg-fused")
+    ]
+    run_all(full[1], 4)
+    eventually(planning_has_ended)
+    plans = counter("plans").value
+    for name in (name for name, each in PROTOCOLS.items() if each.stops_early):
+        # No lead is enough, so that every stage runs.
+        version = replace(registry.resolve("resnet50:1"), thresholds={name: 1e9})
+        for count in (1, 7, 60):
+            run_all(Classifier([version], registry=registry, engine=engine, tta=name), count)
+    assert counter("plans").value == plans
 
 
 def test_ever_larger_score_maps_stay_within_the_limit(engine, registry):

@@ -1,6 +1,9 @@
 """Each protocol against a plain implementation in torch and torchvision."""
 
 import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +16,7 @@ from torchvision.transforms import functional as tv
 
 from cnnreg import Classifier, Registry
 from cnnreg.errors import ConflictError, UsageError
+from cnnreg.images import Picture
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL, OFFSET, Manifest, Origin, Preprocessing
 from cnnreg.service.inference import protocols, views
 from tests.support import LABELS, encode, picture, register_tiny, tiny_graph, tiny_weights
@@ -165,6 +169,98 @@ def test_adaptive_adds_views_only_while_the_top_two_are_close(engine, wide, tole
         assert outcome.views == count or tolerance > 1e-3
         counts.add(count)
     assert counts == {1, 2, 4, 6, 10}
+
+
+def tuned(registry, name, threshold, model="wide"):
+    return [replace(registry.resolve(model), thresholds={name: threshold})]
+
+
+@pytest.mark.parametrize("name", ["dense", "multi-scale", "vgg-150", "vgg-fused", "googlenet-144"])
+def test_a_protocol_that_never_stops_early_gives_the_full_answer(engine, wide, tolerance, name):
+    image, adaptive = picture(1350, 300, seed=3), f"adaptive-{name}"
+    full = scores(engine, wide, "wide", image, tta=name)
+    found = scores(engine, wide, tuned(wide, adaptive, 1e9), image, tta=adaptive)
+    assert found.views == full.views
+    assert found.probabilities == pytest.approx(full.probabilities, abs=tolerance)
+
+
+def test_scales_take_turns_until_the_lead_is_clear(engine, wide, tolerance):
+    counts, model = set(), tuned(wide, "adaptive-multi-scale", 0.3)
+    for seed in range(30):
+        image = picture(400, 300, seed)
+        small, own, large = (mirrored([tv.resize(image, scale)]) for scale in (224, 256, 384))
+        order = [own[0], large[1], small[1], large[0], small[0], own[1]]
+        for count in range(1, 7):
+            first, second = mean_softmax(order[:count]).topk(2).values
+            if first - second > 0.3 * (6 - count) / (5 * math.sqrt(count)):
+                break
+        outcome = scores(engine, wide, model, image, tta="adaptive-multi-scale")
+        assert outcome.probabilities == pytest.approx(
+            mean_softmax(order[: outcome.views]).numpy(), abs=tolerance
+        )
+        assert outcome.views == count or tolerance > 1e-3
+        counts.add(count)
+    assert len(counts) >= 4
+
+
+def test_a_scale_is_resized_only_when_it_is_reached(wide, monkeypatch):
+    sizes, resized = [], Picture.resized
+    monkeypatch.setattr(Picture, "resized", lambda *given: sizes.append(given[2]) or resized(*given))
+    for threshold, expected in [(0, [256]), (1e9, [256, 384, 224])]:
+        model = tuned(wide, "adaptive-multi-scale", threshold)
+        with Classifier(model, registry=wide, device="cpu", tta="adaptive-multi-scale") as classifier:
+            sizes.clear()
+            list(classifier.scores([encode(picture(400, 300))]))
+        assert sizes == expected
+
+
+@pytest.mark.parametrize("name", ["adaptive-vgg-150", "adaptive-googlenet-144"])
+def test_the_first_few_crops_stand_for_all(wide, name):
+    (each,) = protocols.choose(name, wide.resolve("wide").manifest).passes
+    table = each.views(np.array([(300, 400)]))[0]
+    middles = (table[:8, views.CORNER] + 112) / table[:8, views.CANVAS]
+    assert set(table[:8, views.CANVAS_HEIGHT]) == set(table[:, views.CANVAS_HEIGHT])
+    assert 3 <= table[:8, views.MIRROR].sum() <= 5
+    assert middles.mean(axis=0) == pytest.approx([0.5, 0.5], abs=0.05)
+    assert middles.std(axis=0).min() > 0.08
+
+
+def register_confident(registry, name, seed, extra_layers):
+    weights = tiny_weights(seed)
+    graph = tiny_graph(
+        {**weights, "head": 4 * weights["head"], "same": np.eye(8, dtype="f4")[..., None, None]}, False
+    )
+    place, relu = next((place, node) for place, node in enumerate(graph.graph.node) if node.op_type == "Relu")
+    for layer in range(extra_layers):
+        graph.graph.node.insert(
+            place + layer, onnx.helper.make_node("Conv", [relu.input[0], "same"], [f"x{layer}"])
+        )
+        relu.input[0] = f"x{layer}"
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(graph, path := Path(folder, CLASSIFIER))
+        registry.register(name, register_tiny(registry, convolutional=False).manifest, {CLASSIFIER: path})
+
+
+def test_an_adaptive_ensemble_asks_its_cheapest_member_first(engine, registry, tolerance):
+    register_confident(registry, "costly", seed=1, extra_layers=2)
+    register_confident(registry, "cheap", seed=2, extra_layers=0)
+    photos = [encode(picture(seed=seed)) for seed in range(100)]
+
+    def run(model, tta):
+        outcomes = list(Classifier(model, registry=registry, engine=engine, tta=tta).scores(photos))
+        return np.array([each.views for each in outcomes]), np.array(
+            [each.probabilities for each in outcomes]
+        )
+
+    counts, found = run("costly+cheap", "adaptive")
+    assert found.sum(axis=1) == pytest.approx(1, abs=tolerance)
+    for count, model, tta in [
+        (1, "cheap", "center"),
+        (2, "cheap+costly", "center"),
+        (20, "cheap+costly", "ten-crop"),
+    ]:
+        assert count in counts
+        assert found[counts == count] == pytest.approx(run(model, tta)[1][counts == count], abs=tolerance)
 
 
 @pytest.mark.parametrize("name", protocols.PROTOCOLS)

@@ -1,0 +1,96 @@
+"""How an adaptive protocol's lead grows on each image, from which any threshold can be replayed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnreg.errors import CnnregError
+from cnnreg.service.inference.batches import Array, Mask, Results
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.schedules import Reals
+from cnnreg.service.inference.scores import best_classes
+from cnnreg.service.inference.views import SIZE, TILES, Ints
+from cnnreg.service.inference.voting import Voting, VotingModel
+from cnnreg.service.requests.local import Content, each_outcome
+
+
+class Answers(NamedTuple):
+    """Each array has an entry for each image."""
+
+    classes: Ints
+    views: Ints
+    work: Reals  # in crops
+
+
+class Traces(NamedTuple):
+    """Each array is [images, stages], and tells the state at the end of a stage."""
+
+    classes: Ints  # that lead
+    limits: Reals  # any lower threshold would stop here
+    views: Ints  # so far
+    work: Reals
+
+    @classmethod
+    def join(cls, parts: Iterable[Traces]) -> Traces:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, rows: Array | slice) -> Traces:
+        return Traces(*(column[rows] for column in self))
+
+    def in_full(self) -> Answers:
+        return Answers(self.classes[:, -1], self.views[:, -1], self.work[:, -1])
+
+    def stopped(self, threshold: float) -> Answers:
+        at = np.arange(len(self.limits)), (self.limits > threshold).argmax(axis=1)
+        return Answers(self.classes[at], self.views[at], self.work[at])
+
+    def safe_thresholds(self) -> Reals:
+        """For each image, the least threshold from which on it keeps the full protocol's class."""
+        # No threshold stops at a stage whose limit is below an earlier one's.
+        reachable = self.limits >= np.maximum.accumulate(self.limits, axis=1)
+        wrong = self.classes != self.classes[:, -1:]
+        return np.asarray(np.where(reachable & wrong, self.limits, 0).max(axis=1))
+
+
+class Tracing(Voting):
+    """Votes until the rest can't overturn the lead, which saves about half. Its columns are a `Traces`."""
+
+    def __init__(self, model: VotingModel, sizes: Ints) -> None:
+        super().__init__([model], sizes, top=1)
+        assert self.schedule is not None
+        self._doubts, self._uncast, cast = self.schedule.doubts, self.schedule.uncast, self.schedule.cast[1:]
+        shape, crop = (len(sizes), len(cast)), np.prod(model.version.manifest.preprocessing.crop_size)
+        self._traces = Traces(
+            np.zeros(shape, int), np.full(shape, np.inf), np.zeros(shape, int), np.zeros(shape)
+        )
+        for table, counts in zip(self._tables, cast.T, strict=True):
+            is_cast = np.arange(table.shape[1])[:, None] < counts
+            self._traces.views[...] += table[..., TILES] @ is_cast
+            self._traces.work[...] += table[..., TILES] * table[..., SIZE].prod(axis=2) @ is_cast / crop
+
+    def undecided(self, rows: Ints) -> Mask:
+        stages, (classes, leads) = self._stage[rows], self._leaders(rows)
+        going_on = self._doubts[stages] > 0
+        self._traces.classes[rows, stages - 1] = classes
+        self._traces.limits[rows[going_on], stages[going_on] - 1] = (
+            leads[going_on] / self._doubts[stages[going_on]]
+        )
+        winners, sums = best_classes(self._sums["probabilities"][:, rows].sum(axis=0), 2)
+        later = np.arange(self._traces.classes.shape[1]) >= stages[:, None]
+        self._traces.classes[rows] = np.where(later, winners[:, :1], self._traces.classes[rows])
+        return np.asarray(going_on & (sums[:, 0] - sums[:, -1] <= self._uncast[stages]))
+
+    def results(self, rows: Ints) -> Results:
+        results = super().results(rows)
+        return results._replace(columns=self._traces.take(results.rows)._asdict())
+
+
+def trace(engine: Engine, model: VotingModel, images: Iterable[Content]) -> Iterator[Traces | CnnregError]:
+    """Each image's trace or error, in order."""
+
+    def one_by_one(columns: Mapping[str, Array]) -> list[Traces]:
+        traces = Traces(**columns)
+        return [traces.take(slice(row, row + 1)) for row in range(len(traces.classes))]
+
+    return each_outcome(engine, lambda batch: Tracing(model, batch.sizes), one_by_one, images)
