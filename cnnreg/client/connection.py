@@ -14,6 +14,7 @@ from cnnreg.addresses import DEFAULT_ADDRESS, Address
 from cnnreg.errors import (
     ERROR_KIND_KEY,
     CnnregError,
+    ConflictError,
     OverloadedError,
     UnavailableError,
     UsageError,
@@ -95,6 +96,8 @@ class Connection:
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return UnavailableError(f"the server at {self._address} is unavailable: {details}")
         self._answered = True
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return ConflictError(f"the server at {self._address} lacks this call; upgrade its cnnreg")
         trailers: Any = failure.trailing_metadata() or ()  # pairs, whatever gRPC's stubs say
         kind = next((value for key, value in trailers if key == ERROR_KIND_KEY), None)
         return error_from_status(code.name, details, kind)

@@ -60,7 +60,7 @@ class _Target:
         self.info = ModelInfo.join([member[at] for member, at in zip(ready.models, numbers, strict=True)])
         self._answered = metrics.IMAGES.labels(self.info.name)
         self._held: list[_Entry] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._running = 0  # calls of one image that have been sent
         self._expected = 1  # the most of them that were lately under way at once
 
@@ -68,10 +68,14 @@ class _Target:
         """Until all the expected callers have come, or calls pause. So a lone caller never waits."""
         self._held.append(entry)
         self._expected = min(MAX_BATCH, max(self._expected, len(self._held) + self._running))
-        slow = self._admission.pace * self.info.views > PAUSE_SECONDS  # then no company will come in time
-        if (slow and self._running < BUSY_CALLS) or len(self._held) >= self._expected:
+        if len(self._held) >= self._expected:
             self._release()
-        elif not self._timer:
+        elif self._timer:
+            return
+        elif self._running < BUSY_CALLS and self._admission.pace * self.info.views > PAUSE_SECONDS:
+            # So slow a model gets no company in time, except the calls that have arrived already.
+            self._timer = asyncio.get_running_loop().call_soon(self._release)
+        else:
             queued = self._running * self.info.views * self._admission.pace  # seconds of work ahead of it
             self._wait(0, time.monotonic() + max(HOLD_SECONDS, queued / 4))
 
