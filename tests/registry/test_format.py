@@ -24,8 +24,8 @@ from cnnreg.registry.schema import FORMAT, FORMAT_TABLE, metadata
 from tests.registry.support import add, run, stored
 from tests.support import CNNREG, register_tiny
 
-# Written by release 0.1. Never make it again: add a folder for each new format instead.
-FORMAT_1 = Path(__file__).parent / "format-1"
+# Each was written by the first release of its format. Never make one again: add a folder for each new format.
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format-{number}" for number in (1, 2))
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.integration)])
@@ -100,6 +100,35 @@ def test_a_registry_of_format_1_opens_whole(format_1, migrated):
     assert upkeep.restore(registry, "tiny:5").number == 5
     assert upkeep.collect_garbage(registry, timedelta(0)).files == 0
     assert register_tiny(registry, labels=manifest.labels).number == 7  # 6 was collected
+
+
+def test_a_registry_of_format_2_opens_whole(tmp_path):
+    registry = Registry(shutil.copytree(FORMAT_2, tmp_path / "registry"))
+    assert upkeep.verify(registry) == upkeep.Verified(versions=3, files=3, problems=[])
+    route = registry.route("model")
+    assert (route.stable.number, route.shadow.number, route.share, route.default_tta) == (
+        2,
+        3,
+        10,
+        "adaptive",
+    )
+    summary = registry.summary(route.stable)
+    assert (summary.note, summary.accuracy.top1, route.stable.thresholds) == (
+        "the sécond",
+        0.75,
+        {"adaptive": 0.4},
+    )
+    assert [each.kind for each in registry.attachments(route.stable)] == ["evaluation", "tuning", "gate"]
+    assert [(each.action, each.note) for each in history.events(registry, last=4)] == [
+        ("gate passed", None),
+        ("move", "better"),
+        ("shadow", None),
+        ("delete", "unused"),
+    ]
+    assert [aliases.rollback(registry, "model@prod").default_tta for _ in range(2)] == [
+        "adaptive",
+        "ten-crop",
+    ]
 
 
 def test_writers_that_meet_format_1_at_once_migrate_it_once_while_a_reader_goes_on(format_1):

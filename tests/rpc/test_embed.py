@@ -3,12 +3,17 @@
 import asyncio
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from msgspec.structs import replace
 
-from cnnreg import AsyncClient, Embedder
+from cnnreg import AsyncClient, Client, Embedder, Registry
 from cnnreg.errors import UsageError
-from tests.support import encode, picture, tiny_graph, tiny_weights
+from cnnreg.registry.manifest import CLASSIFIER
+from tests.registry.support import run
+from tests.serving import Server
+from tests.support import encode, picture, register_tiny, tiny_graph, tiny_weights
 
 PICTURES = [picture(40, 40, seed) for seed in range(40)]  # at the model's scale, so that nothing resizes them
 
@@ -45,3 +50,18 @@ def test_an_ensemble_has_no_features(models, client):
         client.embed("tiny:1+tiny:2", PICTURES[0])
     with pytest.raises(UsageError, match="name one model"):
         Embedder("tiny:1+tiny:2", registry=models, device="cpu")
+
+
+def test_a_backbone_is_served_for_its_features_alone(tmp_path):
+    registry, graph = Registry(tmp_path), tiny_graph(tiny_weights(), False)
+    del graph.graph.output[0]
+    onnx.save(graph, file := tmp_path / CLASSIFIER)
+    manifest = replace(register_tiny(registry, convolutional=False).manifest, labels=())
+    registry.register("backbone", manifest, {CLASSIFIER: file})
+    assert "a backbone" in run("show", "backbone", "--registry", registry).stdout
+    with Server(registry, "backbone", "tiny") as server, Client(server.address) as client:
+        (alone,), (with_head,) = (client.embed(name, PICTURES[0]) for name in ("backbone", "tiny"))
+        np.testing.assert_allclose(alone.features, with_head.features, atol=1e-6)
+        with pytest.raises(UsageError, match="backbone without classes"):
+            client.classify("backbone", PICTURES[0])
+        assert client.describe("backbone").labels == client.status().traffic == []
