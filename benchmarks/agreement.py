@@ -1,30 +1,118 @@
-"""`python -m benchmarks.agreement`: how often `adaptive` gives ten-crop's top class, and at what cost."""
+"""`python -m benchmarks.agreement`: how often each adaptive protocol keeps its full form's top class, at what
+cost, and a chart of accuracy against speed for them all."""
 
-import statistics
+import csv
+import hashlib
+import math
+import time
+from pathlib import Path
 
 import click
+import numpy as np
 
 from benchmarks import common
 from cnnreg import Classifier
+from cnnreg.service.inference import protocols
+from cnnreg.service.inference.cpu import CpuBackend
+from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.voting import VotingModel
+from cnnreg.service.tuning.fitting import lower_bound
+from cnnreg.service.tuning.traces import Answers, Traces, trace
+
+ADAPTIVE = [name for name, protocol in protocols.PROTOCOLS.items() if protocol.stops_early]
+TIMED_CROPS = 250  # the work on which a protocol is timed: about ten seconds with ResNet-18
+
+
+def kept_traces(folder, engine, model, photos, enough):
+    """Tracing takes long, so each photo's trace is kept, by all that it depends on."""
+    recipe = repr((model.version.manifest.files, model.protocol.passes, enough)).encode()
+    paths = [folder / f"{hashlib.sha256(recipe + photo).hexdigest()}.npz" for photo in photos]
+    missing = {path: photo for path, photo in zip(paths, photos, strict=True) if not path.exists()}
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, traced in zip(missing, trace(engine, model, missing.values(), enough), strict=True):
+        np.savez(path, **traced._asdict())
+    return Traces.join(Traces(**np.load(path)) for path in paths)
+
+
+def images_per_second(classifier, photos, work):
+    """Of one core: the processor time for a crop's worth of work on the first photos, times the mean work."""
+    count = 1 + min(np.searchsorted(work.cumsum(), TIMED_CROPS), len(work) - 1)
+    started = time.process_time()
+    list(classifier.classify(photos[:count]))
+    return work[:count].sum() / (time.process_time() - started) / work.mean()
+
+
+def draw(path, title, points):
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure((8, 4.5), layout="constrained")).subplots()
+    for place, (name, (speed, accuracy)) in enumerate(
+        each for each in points.items() if each[0] not in ADAPTIVE
+    ):
+        colour = f"C{place}"
+        axes.plot(speed, accuracy, "o", color=colour, label=name)
+        for early in (points[each] for each in points if protocols.named(each).full == name):
+            axes.plot([speed, early[0]], [accuracy, early[1]], ":", color=colour)
+            axes.plot(*early, "o", color=colour, markerfacecolor="white")
+    axes.plot([], [], "o", color="grey", markerfacecolor="white", label="adaptive (top class only)")
+    axes.set(xscale="log", xlabel="Images/s on one core", ylabel="Top-1 accuracy, %", title=title)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 @click.command()
 @common.registry_option
 @common.images_option
+@click.option("--tta", type=click.Choice(ADAPTIVE), multiple=True, default=ADAPTIVE)
+@click.option("--count", type=int, help="Use only the first photos.")
+@click.option(
+    "--enough", default=math.inf, help="Take the class at this far stricter threshold as the full one's."
+)
+@click.option("--traces", type=Path, default=common.TOOLS / "traces", help="Where to keep the traces.")
+@click.option("--chart", type=Path, help="Draw the first network's; it needs labels.csv beside the images.")
 @click.argument("networks", nargs=-1)
-def main(registry, images, networks):
-    files = common.photos(images)
-    common.print_header("", "Photos", "adaptive agrees", "Views")
-    for network in networks or ("resnet50", "resnet18"):
-        models, records = common.exported(registry, network), {}
-        for tta in ("ten-crop", "adaptive"):
-            with Classifier(network, registry=models, tta=tta) as classifier:
-                records[tta] = list(classifier.classify(files, top=1))
-        same = [
-            full.top[0].index == short.top[0].index for full, short in zip(*records.values(), strict=True)
-        ]
-        views = statistics.fmean(record.views for record in records["adaptive"])
-        common.print_row(network, len(files), f"{statistics.mean(same):.1%}", views)
+def main(registry, images, tta, count, enough, traces, chart, networks):
+    photos = common.photos(images, count)
+    common.print_header(
+        "", "Protocol", "Threshold", "Photos", "Same top class", "At least", "Views", "Less work"
+    )
+    with Engine(CpuBackend(1)) as engine:
+        for network in networks or ("resnet18", "resnet50"):
+            models, answers = common.exported(registry, network), {}
+            version = models.resolve(network)
+            for name in tta:
+                model = VotingModel(engine, version, models.file, protocols.choose(name, version.manifest))
+                traced, threshold = kept_traces(traces, engine, model, photos, enough), model.threshold(1)
+                full = answers[model.protocol.full] = traced.in_full()
+                early = answers[name] = traced.stopped(threshold)
+                same = int((full.classes == early.classes).sum())
+                shares = f"{same / len(photos):.1%}", f"{lower_bound(same, len(photos)):.1%}"
+                saving = f"{full.work.sum() / early.work.sum():.1f}×"
+                common.print_row(network, name, threshold, len(photos), *shares, early.views.mean(), saving)
+            if chart:
+                chart_protocols(chart, engine, models, network, images, photos, answers)
+                chart = None
+
+
+def chart_protocols(path, engine, registry, network, images, photos, answers):
+    with (images.parent / "labels.csv").open() as file:
+        classes = {Path(row["file"]).name: int(row["class"]) for row in csv.DictReader(file)}
+    truth = [classes[each.name] for each in sorted(images.iterdir())[: len(photos)]]
+    centre = Classifier(network, registry=registry, engine=engine, tta="center").classify(photos)
+    answers, points = (
+        {"center": Answers([each.top[0].index for each in centre], 1, np.ones(len(photos)))} | answers,
+        {},
+    )
+    common.print_header("Protocol", "Images/s on one core", "Top-1")
+    for name, each in answers.items():
+        speed = images_per_second(
+            Classifier(network, registry=registry, engine=engine, tta=name), photos, each.work
+        )
+        points[name] = speed, 100 * np.equal(each.classes, truth).mean()
+        common.print_row(name, *points[name])
+    draw(path, f"{network} on {len(photos)} ImageNet photos", points)
 
 
 if __name__ == "__main__":

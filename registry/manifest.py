@@ -79,11 +79,6 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         """Height and width of the classifier's input."""
         return self.crop, self.crop_width or self.crop
 
-    @property
-    def by_short_side(self) -> bool:
-        """Whether it cuts squares from an image scaled by its short side, as whole-image graphs assume."""
-        return self.fit == "crop" and (self.resize_size[1], self.crop_size[1]) == (self.resize, self.crop)
-
 
 class Grid(msgspec.Struct, frozen=True, kw_only=True):
     """Where a map's cells lie: cell i is centred on input pixel `centre + i * stride`."""
@@ -116,6 +111,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     synsets: tuple[str, ...] = ()  # WordNet ids, one per label, where the classes are ImageNet's
     activation: Activation = "softmax"  # from logits to scores; sigmoids are independent of each other
     default_protocol: str = "center"
+    thresholds: dict[str, float] = {}  # of adaptive protocols, in place of their usual ones; `tune` overrides
     scales: tuple[int, ...] = ()  # the short sides that `multi-scale` uses unless told
     score_grid: Grid | None = None  # of the convolutional graph's `score_map`
     class_grid: Grid | None = None  # of its `class_maps`

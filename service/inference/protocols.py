@@ -81,7 +81,9 @@ _IN_FULL = {
     "overfeat": (Pass(views.covering, OFFSET, tuple(views.OVERFEAT_SIDES)),),
 }
 # See docs/protocols.md for how these were chosen.
-_THRESHOLDS = {"dense": 0.6, "multi-scale": 0.6, "vgg-150": 0.6, "vgg-fused": 0.6, "googlenet-144": 0.6}
+_THRESHOLDS = {"dense": 0.4, "multi-scale": 0.4, "vgg-150": 0.6, "vgg-fused": 0.6, "googlenet-144": 0.6}
+# For `export` to give the published weights. The usual 0.6 is what stored versions have always answered by.
+PUBLISHED_THRESHOLDS = {"adaptive": 0.7}
 
 PROTOCOLS = {
     protocol.name: protocol
@@ -127,7 +129,8 @@ def choose(name: str, manifest: Manifest, scales: Sequence[int] = ()) -> Protoco
     )
     if protocol.stops_early and not protocol.checkpoints:
         passes = tuple(map(_unlike_first, passes))
-    return replace(protocol, passes=passes, other_scales=chosen != usual)
+    threshold = manifest.thresholds.get(name, protocol.threshold)
+    return replace(protocol, passes=passes, threshold=threshold, other_scales=chosen != usual)
 
 
 def as_cropped(manifest: Manifest) -> Protocol:

@@ -81,7 +81,7 @@ def fitted(sizes: Ints, steps: Preprocessing) -> Ints:
     box = np.array(steps.resize_size)
     if steps.size_rounding == "nearest":  # in timm's arithmetic, since a half may fall either way
         ratios = (sizes / box).max(axis=1) if steps.fit == "pad" else (sizes / box).min(axis=1)
-        return np.rint(sizes / ratios[:, None]).astype(np.int64).clip(min=1)
+        return np.asarray(np.rint(sizes / ratios[:, None]).clip(min=1), np.int64)
     if steps.fit == "crop" and steps.resize_width is None:
         return resized(sizes, steps.resize)
     return _to_box(sizes, box, np.minimum if steps.fit == "pad" else np.maximum).clip(min=1)

@@ -145,7 +145,7 @@ class Voting:
     def add(self, key: int, views: Ints, outputs: Sequence[Array]) -> None:
         each, count = self._passes[key], len(self._views)
         self._views += np.bincount(views[:, IMAGE], minlength=count)
-        if each.detects_unfamiliar:
+        if each.detects_unfamiliar and self._unfamiliarity is not None:
             *outputs, unfamiliarity = outputs
             plain = views[:, MIRROR] == 0  # a mirror image may be unfamiliar though the image is not
             self._unfamiliarity += np.bincount(views[plain, IMAGE], unfamiliarity[plain, 0] - 1, count)

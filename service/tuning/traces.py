@@ -1,5 +1,6 @@
 """How an adaptive protocol's lead grows on each image, from which any threshold can be replayed."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Traces(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, rows: Array | slice) -> Traces:
-        return Traces(*(column[rows] for column in self))
+        return Traces._make(column[rows] for column in self)
 
     def in_full(self) -> Answers:
         return Answers(self.classes[:, -1], self.views[:, -1], self.work[:, -1])
@@ -54,11 +55,15 @@ class Traces(NamedTuple):
 
 
 class Tracing(Voting):
-    """Votes until the rest can't overturn the lead, which saves about half. Its columns are a `Traces`."""
+    """Votes until the rest can't overturn the lead, which saves about half. Its columns are a `Traces`.
 
-    def __init__(self, model: VotingModel, sizes: Ints) -> None:
+    It also ends where the threshold `enough` would stop, and takes that class for the full protocol's.
+    """
+
+    def __init__(self, model: VotingModel, sizes: Ints, enough: float) -> None:
         super().__init__([model], sizes, top=1)
         assert self.schedule is not None
+        self.threshold = enough
         self._doubts, self._uncast, cast = self.schedule.doubts, self.schedule.uncast, self.schedule.cast[1:]
         shape, crop = (len(sizes), len(cast)), np.prod(model.version.manifest.preprocessing.crop_size)
         self._traces = Traces(
@@ -70,27 +75,29 @@ class Tracing(Voting):
             self._traces.work[...] += table[..., TILES] * table[..., SIZE].prod(axis=2) @ is_cast / crop
 
     def undecided(self, rows: Ints) -> Mask:
-        stages, (classes, leads) = self._stage[rows], self._leaders(rows)
-        going_on = self._doubts[stages] > 0
-        self._traces.classes[rows, stages - 1] = classes
-        self._traces.limits[rows[going_on], stages[going_on] - 1] = (
-            leads[going_on] / self._doubts[stages[going_on]]
-        )
+        stages, (classes, leads), traces = self._stage[rows], self._leaders(rows), self._traces
+        doubts = self._doubts[stages]
+        limits = np.divide(leads, doubts, out=np.full(len(rows), np.inf), where=doubts > 0)
+        traces.classes[rows, stages - 1], traces.limits[rows, stages - 1] = classes, limits
         winners, sums = best_classes(self._sums["probabilities"][:, rows].sum(axis=0), 2)
-        later = np.arange(self._traces.classes.shape[1]) >= stages[:, None]
-        self._traces.classes[rows] = np.where(later, winners[:, :1], self._traces.classes[rows])
-        return np.asarray(going_on & (sums[:, 0] - sums[:, -1] <= self._uncast[stages]))
+        certain = sums[:, 0] - sums[:, -1] > self._uncast[stages]
+        later = np.arange(traces.classes.shape[1]) >= stages[:, None]
+        final = np.where(certain, winners[:, 0], classes)
+        traces.classes[rows] = np.where(later, final[:, None], traces.classes[rows])
+        return np.asarray(~certain & (doubts > 0) & (limits <= self.threshold))
 
     def results(self, rows: Ints) -> Results:
         results = super().results(rows)
         return results._replace(columns=self._traces.take(results.rows)._asdict())
 
 
-def trace(engine: Engine, model: VotingModel, images: Iterable[Content]) -> Iterator[Traces | CnnregError]:
+def trace(
+    engine: Engine, model: VotingModel, images: Iterable[Content], enough: float = math.inf
+) -> Iterator[Traces | CnnregError]:
     """Each image's trace or error, in order."""
 
     def one_by_one(columns: Mapping[str, Array]) -> list[Traces]:
         traces = Traces(**columns)
         return [traces.take(slice(row, row + 1)) for row in range(len(traces.classes))]
 
-    return each_outcome(engine, lambda batch: Tracing(model, batch.sizes), one_by_one, images)
+    return each_outcome(engine, lambda batch: Tracing(model, batch.sizes, enough), one_by_one, images)

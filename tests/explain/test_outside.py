@@ -3,16 +3,21 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
+from cnnreg import Classifier, Registry
 from cnnreg.errors import ConflictError, UsageError
 from cnnreg.explain.occlusion import occlude
 from cnnreg.explain.outside import explain_curves, explain_map, explain_occlusion
 from cnnreg.explain.photos import Heat, Photo
 from cnnreg.explain.score_maps import score_map
-from cnnreg.explain.windows import find_class
+from cnnreg.explain.windows import WindowClassifier, find_class
 from cnnreg.registry.manifest import Manifest
+from cnnreg.service.inference.cpu import CpuBackend
+from cnnreg.service.inference.engine import Engine
 from tests.explain.scenes import red_detector, scene
-from tests.support import picture
+from tests.images.reference import ADOBE_RGB
+from tests.support import TINY, encode, picture, register_tiny
 
 SCENES = {
     "wide": ((480, 120), (450, 30), 1),
@@ -130,3 +135,18 @@ def test_curves_are_the_errors_that_training_recorded(registry):
     assert curves["held_out"][record["epoch"] - 1] == pytest.approx(1 - record["accuracy"])
     with pytest.raises(ConflictError, match="pooled:1 has no training curves"):
         explain_curves([version, registry.resolve("pooled")])
+
+
+@pytest.mark.parametrize("fit", ["squash", "pad"])
+def test_the_probability_is_that_of_the_versions_own_preprocessing(tmp_path, fit):
+    steps = replace(TINY, resize=32, fit=fit, fill=(200, 0, 0), interpolation="bicubic", colours="stored")
+    version = register_tiny(registry := Registry(tmp_path), preprocessing=steps)
+    file = encode(picture(90, 40), "JPEG", icc_profile=ADOBE_RGB)
+    with Engine(CpuBackend(1)) as engine:
+        (expected,) = Classifier("tiny", registry=registry, engine=engine).scores([file])
+        for explain in (explain_map, explain_occlusion):
+            facts = explain(WindowClassifier(engine, version, registry.file), Photo.open(file)).facts
+            assert (facts["index"], facts["probability"]) == (
+                expected.classes[0],
+                pytest.approx(expected.scores[0]),
+            )

@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.special import expit
 from torchvision.transforms import functional as tv
 
-from cnnreg import Classifier
+from cnnreg import Classifier, Locator
 from cnnreg.errors import UsageError
 from cnnreg.images import probe
 from cnnreg.registry.manifest import CLASSIFIER, Manifest, Origin
@@ -137,6 +137,18 @@ def test_whole_images_are_squashed_for_a_version_that_squashes(engine, registry,
 
     squashed = picture(200, 50).resize((40, 40), Image.Resampling.BICUBIC)
     assert dense("squashing", picture(200, 50)) == pytest.approx(dense("tiny", squashed), abs=tolerance)
+
+
+def test_locating_sees_the_squashed_image_and_keeps_independent_scores(device, registry, tolerance):
+    register_tiny(registry, preprocessing=replace(TINY, fit="squash"), activation="sigmoid")
+    image = picture(300, 100)
+    with Locator("tiny", registry=registry, device=device, scales=[64]) as locator:
+        wide, square = locator.locate([image, image.resize((64, 64), Image.Resampling.BILINEAR)])
+    assert wide.boxes[0].probability == pytest.approx(square.boxes[0].probability, abs=tolerance)
+    assert wide.boxes[0].box == pytest.approx(
+        np.multiply(square.boxes[0].box, [300 / 64, 100 / 64] * 2), abs=0.5
+    )
+    assert sum(each.probability for each in wide.boxes) > 1.5
 
 
 def test_independent_scores_are_not_rescaled(engine, registry, tolerance):
