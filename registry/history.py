@@ -101,7 +101,7 @@ def _all_events(connection: Connection) -> FromClause:
     """In format 1, with the events that its migration will add."""
     if format_of(connection) > 1:
         return moves
-    parts = [select(*readable(connection, moves))]
+    parts = [readable(connection, moves)]
     for action, time in (("register", versions.c.created), ("delete", versions.c.deleted)):
         known = {
             "name": versions.c.name,

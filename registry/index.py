@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, Row, and_, case, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, and_, bindparam, case, func, insert, select, update
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, listing
 from cnnreg.registry.manifest import Manifest
@@ -20,6 +20,12 @@ LIVE = versions.c.deleted.is_(None)
 TRAINED = versions.c.origin != "untrained"
 
 EVALUATION, TUNING, GATE = "evaluation", "tuning", "gate"  # kinds of attachment
+
+_TUNINGS = (
+    select(attachments.c.result)
+    .filter_by(name=bindparam("name"), number=bindparam("number"), kind=TUNING)
+    .order_by(attachments.c.id)
+)
 
 _Classes = tuple[tuple[str, ...], tuple[str, ...]]
 
@@ -52,7 +58,7 @@ def decode_manifest(row: Row[*tuple[Any, ...]]) -> Manifest:
 
 
 def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version | None:
-    query = select(*readable(connection, versions), classes.c.content).join(classes).where(*conditions)
+    query = readable(connection, versions).add_columns(classes.c.content).join(classes).where(*conditions)
     row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
     if row is None:
         return None
@@ -67,12 +73,7 @@ def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version 
 
 def _thresholds(connection: Connection, name: str, number: int) -> dict[str, float]:
     """Each protocol's, from the newest tuning that has it."""
-    query = (
-        select(attachments.c.result)
-        .filter_by(name=name, number=number, kind=TUNING)
-        .order_by(attachments.c.id)
-    )
-    tunings = (msgspec.json.decode(result) for result in connection.scalars(query))
+    tunings = map(msgspec.json.decode, connection.scalars(_TUNINGS, {"name": name, "number": number}))
     return {protocol: lead for each in tunings for protocol, lead in each.get("thresholds", {}).items()}
 
 
@@ -90,7 +91,7 @@ def numbered(connection: Connection, name: str, number: int) -> Version:
 
 
 def alias_row(connection: Connection, name: str, alias: str | None) -> Row[*tuple[Any, ...]] | None:
-    query = select(*readable(connection, aliases)).where(aliases.c.name == name, aliases.c.alias == alias)
+    query = readable(connection, aliases).where(aliases.c.name == name, aliases.c.alias == alias)
     return connection.execute(query).first()
 
 
@@ -133,13 +134,13 @@ def not_found(connection: Connection, reference: Reference) -> NotFoundError:
 def summaries(connection: Connection, *conditions: ColumnElement[bool]) -> list[Summary]:
     stable: dict[tuple[str, int], tuple[str, ...]] = defaultdict(tuple)
     canaries, shadows = (defaultdict[tuple[str, int], dict[str, float]](dict) for _ in range(2))
-    for row in connection.execute(select(*readable(connection, aliases)).order_by(aliases.c.alias)):
+    for row in connection.execute(readable(connection, aliases).order_by(aliases.c.alias)):
         stable[row.name, row.number] += (row.alias,)
         if row.canary:
             (shadows if row.shadow else canaries)[row.name, row.canary][row.alias] = row.share
 
-    columns = {each.name: each for each in readable(connection, versions)}
-    attached = (  # before format 2, which keeps the gist with the version
+    columns = readable(connection, versions).selected_columns
+    attached = (  # for evaluations from before format 2, whose gist isn't kept with the version
         select(attachments.c.result)
         .filter_by(name=versions.c.name, number=versions.c.number, kind=EVALUATION)
         .order_by(attachments.c.id.desc())

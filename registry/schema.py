@@ -1,13 +1,13 @@
 """The tables of the present format. A change here needs a migration and a higher FORMAT."""
 
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from sqlalchemy import (
     JSON,
     Boolean,
     Column,
-    ColumnElement,
     Connection,
     DateTime,
     Dialect,
@@ -17,11 +17,13 @@ from sqlalchemy import (
     Index,
     Integer,
     MetaData,
+    Select,
     Table,
     Text,
     TypeDecorator,
     cast,
     null,
+    select,
 )
 
 FORMAT = 2  # also the id of the newest migration
@@ -49,13 +51,18 @@ def format_of(connection: Connection) -> int:
     return int(connection.info.get("format", FORMAT))
 
 
-def readable(connection: Connection, table: Table) -> list[ColumnElement[Any]]:
-    """The table's columns, with nulls for those that this registry's format lacks."""
-    found = format_of(connection)
-    return [
+def readable(connection: Connection, table: Table) -> Select[*tuple[Any, ...]]:
+    """A query for all of the table's columns, with nulls for those that this registry's format lacks."""
+    return _readable(table, format_of(connection))
+
+
+@cache  # servers poll, and building a query takes longer than running it
+def _readable(table: Table, found: int) -> Select[*tuple[Any, ...]]:
+    columns = (
         each if each.info.get("since", 1) <= found else cast(null(), each.type).label(each.name)
         for each in table.c
-    ]
+    )
+    return select(*columns)
 
 
 def _names_a_version(number: str, ondelete: str | None = None) -> ForeignKeyConstraint:

@@ -7,10 +7,11 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 from scipy.special import softmax
 
-from cnnreg import Registry
+from cnnreg import Client, Registry
 from cnnreg.errors import NotFoundError
 from cnnreg.registry import aliases
 from cnnreg.registry.manifest import CLASSIFIER
@@ -245,3 +246,29 @@ def test_prometheus_gets_a_bounded_number_of_series(tmp_path):
     assert len({each.labels["model"] for each in samples}) == traffic.MAX_SOURCES
     newest = {each.labels["class"]: each.value for each in samples if each.labels["model"] == "model:99"}
     assert (len(newest), newest["0-20"], newest["987-1000"], sum(newest.values())) == (48, 21, 14, 1001)
+
+
+@pytest.mark.slow
+def test_a_shadows_process_is_replaced_when_it_dies_and_ends_with_its_worker(tmp_path):
+    registry = Registry(tmp_path)
+    for number, seed in enumerate((1, 2), 1):
+        register_tiny(registry, seed=seed)
+        aliases.move(registry, "tiny@prod", number, shadow=number == 2)
+    with Server(registry, "tiny@prod") as server, Client(server.address, patience=0) as client:
+
+        def after_a_call(images, failed):
+            assert client.classify("tiny", PHOTOS[0])[0].model == "tiny:1"
+            eventually(
+                lambda: (
+                    (each := counted(client, "tiny:2"))
+                    and (each.images, each.shadow.failed) == (images, failed)
+                )
+            )
+
+        after_a_call(images=1, failed=0)
+        shadow_processes(server)[0].kill()
+        after_a_call(images=1, failed=1)
+        after_a_call(images=2, failed=1)
+        (process,) = shadow_processes(server)
+        server.children("worker")[0].kill()
+        eventually(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
