@@ -2,15 +2,14 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from cnnreg.converters.labels import imagenet_labels
+from cnnreg.converters.labels import class_names
 from cnnreg.converters.preprocessing import PreprocessingOptions, Size, pair
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Activation
@@ -53,16 +52,6 @@ class Config(NamedTuple):
             return timm_preprocessing(self.settings.get("pretrained_cfg", self.settings), self.path)
         path = self.path.with_name(PROCESSOR_CONFIG)
         return transformers_preprocessing(_read_json(path), path) if path.is_file() else None
-
-
-def class_names(names: Sequence[str]) -> tuple[str, ...]:
-    """Distinct names, and the usual ones for ImageNet's classes."""
-    usual = imagenet_labels()
-    same = sum(name.split(",")[0] == ours for name, ours in zip(names, usual, strict=False))
-    if len(names) == len(usual) and same >= 0.95 * len(usual):
-        return usual
-    counts = Counter(names)
-    return tuple(f"{name} ({index})" if counts[name] > 1 else name for index, name in enumerate(names))
 
 
 def read_config(folder: Path) -> Config | None:

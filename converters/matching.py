@@ -287,7 +287,7 @@ def _keys(layers: Layers) -> Iterable[str]:
 
 def _shared(one: Path, other: Path) -> int:
     """How many leading parts two names have in common."""
-    return sum(takewhile(bool, map(operator.eq, one, other)))
+    return sum(takewhile(bool, map(operator.eq, one, other, strict=False)))
 
 
 def _numerically(name: Path) -> list[int | str]:

@@ -10,12 +10,11 @@ from torch import Tensor, float32, nn
 
 from cnnreg.converters.configs import (
     PROCESSOR_CONFIG,
-    class_names,
     timm_preprocessing,
     transformers_preprocessing,
 )
 from cnnreg.converters.importing.repositories import Repository
-from cnnreg.converters.labels import imagenet_labels
+from cnnreg.converters.labels import class_names, imagenet_labels
 from cnnreg.converters.preprocessing import PreprocessingOptions
 from cnnreg.errors import CnnregError, InputError, first_line, listing
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from cnnreg.converters.configs import CONFIG, PROCESSOR_CONFIG, Config, read_config
 from cnnreg.errors import AccessError, InputError, NotFoundError, UnavailableError, UsageError, first_line
@@ -50,7 +51,8 @@ def download(address: str) -> Repository:
     """Fetch hf://OWNER/MODEL[@REVISION] into the hub's own cache: its settings, then one set of weights."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise UsageError(f"{address[:200]!r} is not of the form {SCHEME}OWNER/MODEL[@REVISION]")
-    folder = _snapshot(parts["model"], parts["revision"], (CONFIG, PROCESSOR_CONFIG, _CARD))
+    with disable_progress_bars():
+        folder = _snapshot(parts["model"], parts["revision"], (CONFIG, PROCESSOR_CONFIG, _CARD))
     _config(folder, address)
     for patterns in _WEIGHTS:
         if not _weights(folder):

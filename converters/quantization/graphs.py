@@ -27,6 +27,7 @@ from cnnreg.errors import ConflictError
 Constants = Mapping[str, onnx.TensorProto]
 
 _FLOAT = onnx.TensorProto.FLOAT
+_SCORES = ("logits", "score_map", "class_maps")
 _LAYERS = {"Conv", "Gemm"}
 _BETWEEN_LAYERS = {"Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool"}
 
@@ -82,10 +83,13 @@ def _trunk(graph: onnx.GraphProto, constants: Constants) -> list[onnx.NodeProto]
     """The nodes to quantize. The class layer stays in floats: it costs little, and 8-bit logits would tie."""
     floats = {each.name for each in graph.value_info if each.type.tensor_type.elem_type == _FLOAT}
     floats |= {each.name for each in graph.output}
-    before_a_layer: set[str] = set()
+    # Only what leads to the scores counts: `unfamiliarity` has layers of its own, which stay in floats.
+    scoring, before_a_layer = set(_SCORES), set[str]()
     for node in reversed(graph.node):
-        if node.op_type in (*_LAYERS, "MatMul") or before_a_layer.intersection(node.output):
-            before_a_layer.update(node.input)
+        if scoring.intersection(node.output):
+            scoring.update(node.input)
+            if node.op_type in (*_LAYERS, "MatMul") or before_a_layer.intersection(node.output):
+                before_a_layer.update(node.input)
     trunk, after_a_layer, candidates = [], set[str](), before_a_layer & floats
     for node in graph.node:
         joins_layers = node.op_type in _BETWEEN_LAYERS and after_a_layer.intersection(node.input)
@@ -93,7 +97,9 @@ def _trunk(graph: onnx.GraphProto, constants: Constants) -> list[onnx.NodeProto]
             trunk.append(node)
         if node.op_type in _LAYERS or after_a_layer.intersection(node.input):
             after_a_layer.update(node.output)
-    return trunk
+    # The sliding form of a global average stays in floats, as the global one does.
+    read = {name for node in trunk for name in node.input}
+    return [node for node in trunk if node.op_type != "AveragePool" or node.output[0] in read]
 
 
 def _is_plain_layer(node: onnx.NodeProto, constants: Constants) -> bool:

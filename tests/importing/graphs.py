@@ -87,3 +87,24 @@ def model(
     arrays = weights(channels, spread)
     parsed.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
     return parsed
+
+
+SHAPES = {"filters": (8, 3, 4, 4), "head": (7, 8), "columns": (8, 7), "kernel": (7, 8, 1, 1), "unit": (1, 8)}
+SHAPES |= {"hidden": (8, 8), "gain": (8,)}
+_RANDOM = np.random.default_rng(0)
+W = {name: torch.tensor(_RANDOM.normal(0, 0.5, shape), dtype=torch.float32) for name, shape in SHAPES.items()}
+POOLED = "pooled = GlobalAveragePool(maps)  flat = Flatten(pooled)"
+LINEAR = f"{POOLED}  y = Gemm<transB = 1>(flat, head)"
+
+
+def network(head, takes="n, 3, 16, 16", classes=7):
+    """One convolution, whose `maps` the nodes of `head` turn into `y`. Its weights are `W`."""
+    parsed = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        foreign (float[{takes}] x) => (float[n, {classes}] y) {{
+            filtered = Conv<strides = [4, 4]>(x, filters)
+            maps = Relu(filtered)
+            {head}
+        }}""")
+    parsed.graph.initializer.extend(onnx.numpy_helper.from_array(w.numpy(), name) for name, w in W.items())
+    return parsed

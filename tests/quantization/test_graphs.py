@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from cnnreg.converters.quantization.graphs import quantize_graph
+from cnnreg.converters.runtime import Graph
 from cnnreg.errors import ConflictError
 from tests.support import picture
 
@@ -84,6 +85,19 @@ def test_a_graph_stays_close_and_runs_in_integers(tmp_path, family):
     assert operators["Gemm"] == 1
     constants = map(onnx.numpy_helper.to_array, onnx.load_from_string(quantized).graph.initializer)
     assert max(np.abs(each).max() for each in constants if each.dtype == np.int8) == 64
+
+
+def test_unfamiliarity_is_kept_and_computed_in_floats(tmp_path):
+    body = f"""s = Conv(centred, stem)  top = Relu(s)  {POOLED}
+        along = Gemm<transB = 1>(features, head)  back = Gemm(along, head)
+        unfamiliarity = ReduceL2<axes = [1]>(back)"""
+    model = onnx.load(save(body, tmp_path / "parent.onnx"))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("unfamiliarity", 1, ["n", 1]))
+    onnx.save(model, tmp_path / "parent.onnx")
+    found = Graph(quantize_graph(tmp_path / "parent.onnx", [PIXELS[:64]])).run({"pixels": PIXELS[64:]})
+    [head] = (onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name == "head")
+    expected = np.linalg.norm(found["features"] @ head.T @ head, axis=1, keepdims=True)
+    np.testing.assert_allclose(found["unfamiliarity"], expected, rtol=1e-5)
 
 
 def test_a_graph_with_only_a_class_layer_is_refused(tmp_path):

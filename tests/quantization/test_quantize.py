@@ -9,8 +9,9 @@ from cnnreg.converters.export import export_network
 from cnnreg.converters.importing import Conventions, import_graph
 from cnnreg.converters.quantization import quantize
 from cnnreg.errors import CnnregError, ConflictError, InputError
-from cnnreg.registry.manifest import CLASSIFIER
-from tests.importing.graphs import weights, zoo_model
+from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL
+from tests.converters.oracles import open_graph, pixels
+from tests.importing.graphs import LINEAR, network, weights, zoo_model
 from tests.support import LABELS, cnnreg, json_lines, register_tiny, tiny_graph, tiny_weights
 
 
@@ -24,15 +25,24 @@ def test_the_command_registers_a_copy_that_classifies_like_its_parent(registry, 
     assert (report["calibration_images"], report["held_out_images"]) == (40, 160)
     assert "broken.jpg: the file is empty" in done.stderr
 
-    def classify(name):
+    def classify(name, tta=None):
         records = json_lines(
-            cnnreg("classify", name, *photos.iterdir(), "--json", "--registry", registry).stdout
+            cnnreg(
+                "classify",
+                name,
+                *photos.iterdir(),
+                "--json",
+                "--registry",
+                registry,
+                *["--tta", tta] * bool(tta),
+            ).stdout
         )
-        assert {record["tta"] for record in records} == {"ten-crop"}
+        assert {record["tta"] for record in records} == {tta or "ten-crop"}
         return np.array([record["top"][0]["index"] for record in records])
 
     assert np.mean(classify("tiny") == classify("tiny-int8")) >= 0.95
-    assert list(registry.resolve("tiny-int8").manifest.files) == ["classifier.onnx"]
+    assert np.mean(classify("tiny", "dense") == classify("tiny-int8", "dense")) >= 0.95
+    assert report["dense_agreement"] >= 0.95
 
 
 def test_a_share_is_not_taken_for_a_percentage(photos):
@@ -80,6 +90,29 @@ def test_an_imported_model_can_be_quantized(registry, photos, tmp_path):
     version, report = quantize(registry, "zoo", photos, held_out=100)
     assert (report.held_out_images, list(version.manifest.details)) == (100, ["quantization"])
     assert 0 < report.probability_change < 0.02
+
+
+def test_an_imported_cnn_gets_both_graphs_in_integers(registry, photos, tmp_path):
+    onnx.save(network(LINEAR), tmp_path / "net.onnx")
+    parent = import_graph(registry, tmp_path / "net.onnx", "net", LABELS, Conventions(preset="inception"))
+    version, _ = quantize(registry, "net", photos, min_agreement=0.9)
+    exact, rough = (
+        open_graph(registry, each, CONVOLUTIONAL)(pixels(24, 36, 2)) for each in (parent, version)
+    )
+    for name in ("score_map", "class_maps", "features"):
+        assert 0 < np.linalg.norm(rough[name] - exact[name]) < 0.03 * np.linalg.norm(exact[name])
+    assert version.manifest.class_grid == parent.manifest.class_grid
+
+
+def test_a_copy_that_is_poor_only_on_whole_images_is_refused(registry, photos, tmp_path):
+    arrays = tiny_weights()
+    onnx.save(tiny_graph(arrays, convolutional=False), tmp_path / CLASSIFIER)
+    arrays["filters"][0], arrays["head"][:, 0] = 300, 0  # a channel that no class heeds takes up the range
+    onnx.save(tiny_graph(arrays, convolutional=True), tmp_path / CONVOLUTIONAL)
+    files = {file: tmp_path / file for file in (CLASSIFIER, CONVOLUTIONAL)}
+    registry.register("uneven", register_tiny(registry).manifest, files)
+    with pytest.raises(ConflictError, match=r"held-out images \(whole\)"):
+        quantize(registry, "uneven", photos)
 
 
 def test_copies_of_an_image_count_once(registry, photos, tmp_path):

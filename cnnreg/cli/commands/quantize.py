@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from cnnreg.cli.models import open_registry_with
-from cnnreg.cli.options import json_option, option, registry_option
+from cnnreg.cli.options import json_option, note_option, option, registry_option
 from cnnreg.cli.output import print_json, printable, remark
 
 _ENOUGH_TO_JUDGE = 200
@@ -30,6 +30,7 @@ def _percent(_context: click.Context, _option: click.Parameter, value: float) ->
     metavar="PERCENT",
     help="Register nothing if the copy gives its parent's top class less often.",
 )
+@note_option
 @registry_option
 @json_option
 def quantize(
@@ -40,6 +41,7 @@ def quantize(
     min_agreement: float,
     location: str | None,
     as_json: bool,
+    note: str | None,
 ) -> None:
     """Register an INT8 copy of a version, for CPUs.
 
@@ -50,20 +52,24 @@ def quantize(
 
     from cnnreg.converters import quantization
 
+    registry = open_registry_with(location, reference)
     version, report = quantization.quantize(
-        open_registry_with(location, reference),
+        registry,
         reference,
         data,
         name=name,
         held_out=held_out,
         min_agreement=min_agreement / 100,
-        on_skip=lambda message: remark(printable(f"Skipped {message}")),
+        remark=lambda message: remark(printable(message)),
     )
+    registry.annotate(version, note)
     parent = version.manifest.origin.parent
     remark(
         f"{version} agrees with {parent} on {report.agreement:.1%} of {report.held_out_images} "
         f"held-out images; the top probability moves by {report.probability_change:.3f} on average."
     )
+    if report.dense_agreement is not None:
+        remark(f"On the whole images, as `dense` sees them, they agree on {report.dense_agreement:.1%}.")
     if report.held_out_images < _ENOUGH_TO_JUDGE:
         remark("So few images give only a rough figure: several hundred would be better.")
     if as_json:
