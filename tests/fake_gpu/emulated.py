@@ -1,4 +1,8 @@
-"""A GPU's answers, slowly. It has a fault for as long as the file that `FAULT` names exists."""
+"""A GPU's answers, slowly.
+
+It has a fault for as long as the file that `FAULT` names exists. The decoders that `CARELESS` names leave
+other pixels than grey where a file's data runs out.
+"""
 
 import os
 import threading
@@ -19,12 +23,14 @@ def synchronize():
         raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
 
-def _decode(file):
+def _decode(file, backend):
     with _lock:
         image = _decoder.decode(file, params=_as_stored)
     if image is None:
         return None
     pixels = np.array(image.cpu())
+    if backend in os.environ.get("CARELESS", ""):
+        pixels[(pixels == 128).all(axis=2)] = 255
     return SimpleNamespace(pixels=pixels, __cuda_array_interface__=pixels.__array_interface__)
 
 

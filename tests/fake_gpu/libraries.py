@@ -2,30 +2,40 @@
 
 import ctypes
 import sys
+from itertools import repeat
 from types import SimpleNamespace
 
 import numpy as np
 
-from cnnreg.images import probe
+from cnnreg.errors import InputError
+from cnnreg.images import probe, read_image
 
 
 def replace_decoder(decode):
-    """`decode` takes a file, and gives an object with a CUDA array interface, or None."""
+    """`decode` takes a file and a back end, and gives an object with a CUDA array interface, or None."""
+
+    def open_decoder(_index, _threads, backends, _options):
+        return SimpleNamespace(decode=lambda files, **_: list(map(decode, files, repeat(backends[0]))))
+
     sys.modules["nvidia.nvimgcodec"] = SimpleNamespace(
-        Decoder=lambda *_: SimpleNamespace(decode=lambda files, **_: list(map(decode, files))),
+        Decoder=open_decoder,
         DecodeParams=dict,
         Backend=str,
-        BackendKind=SimpleNamespace(HW_GPU_ONLY=0, GPU_ONLY=1, HYBRID_CPU_GPU=2),
+        BackendKind=SimpleNamespace(HW_GPU_ONLY="hardware", GPU_ONLY="cuda", HYBRID_CPU_GPU="hybrid"),
     )
 
 
 def skip_decoding():
-    """Each file is probed once, and known by its length and its last bytes from then on."""
+    """Each file is read once, and known by its length and its last bytes from then on."""
     known = {}
 
-    def decode(file):
+    def decode(file, _backend):
         if (key := (len(file), file[-3], file[-4])) not in known:
-            width, height = probe(bytes(file)).stored_size
+            width, height = (header := probe(bytes(file))).stored_size
+            try:
+                read_image(header, 1)
+            except InputError:
+                return None
             known[key] = {"shape": (height, width, 3), "data": (2**40, True), "strides": None}
         return SimpleNamespace(__cuda_array_interface__=known[key])
 

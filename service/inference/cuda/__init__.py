@@ -1,1 +1,1 @@
-"""The NVIDIA back end. `colour`, `faults` and `layout` import no CUDA library."""
+"""The NVIDIA back end. `colour`, `faults`, `layout` and `trial` import no CUDA library."""

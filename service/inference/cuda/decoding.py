@@ -1,7 +1,7 @@
 """Images into device memory: nvImageCodec decodes plain JPEGs, and Pillow the rest."""
 
 import importlib
-import io
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -11,18 +11,18 @@ from typing import Any
 
 import cupy as cp
 import numpy as np
-from PIL import Image
 
 from cnnreg.errors import CnnregError
-from cnnreg.images import probe
 from cnnreg.service.inference import batches
 from cnnreg.service.inference.backend import Sources
 from cnnreg.service.inference.batches import ImageBatch, Mask
 from cnnreg.service.inference.cpu import PillowDecoder
-from cnnreg.service.inference.cuda import layout
+from cnnreg.service.inference.cuda import layout, trial
 from cnnreg.service.inference.cuda.colour import colour_table
 from cnnreg.service.inference.cuda.gpu import Gpu
 from cnnreg.service.inference.views import AS_STORED, DEFERRED, Ints, Size
+
+log = logging.getLogger(__name__)
 
 CACHED_COLOUR_TABLES = 64  # of 0.4 MB each
 _KEPT_BYTES = 2**31
@@ -80,22 +80,29 @@ class Codecs:
         pool = runtime.deviceGetDefaultMemPool(gpu.index)
         runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
 
-        def open_decoder(*backends: Any) -> Any:
+        def open_decoder(backends: Sequence[Any]) -> Any:
             # With fancy upsampling its pixels are exactly Pillow's.
             return library.Decoder(gpu.index, 4, list(map(library.Backend, backends)), ":fancy_upsampling=1")
 
+        def trying(decoder: Any) -> trial.FindWhole:
+            return lambda images: self._decode(decoder, images)[1]
+
         # Not its CPU_ONLY, which would hide that the GPU doesn't decode.
-        decoders = [
-            open_decoder(kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU) for _ in range(self.count)
-        ]
-        trials = {"in hardware": open_decoder(kinds.HW_GPU_ONLY), "with CUDA": decoders[0]}
-        Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "JPEG")
-        sample = ImageBatch.of([probe(file.getvalue())])
-        self.kind = next(
-            (kind for kind, decoder in trials.items() if self._decode(decoder, sample)[1][0]), None
-        )
-        for decoder in decoders:
-            self._idle.put(decoder)
+        with_cuda = [kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU]
+        choices = {"in hardware": [kinds.HW_GPU_ONLY, *with_cuda], "with CUDA": with_cuda}
+        if not trial.decodes(trying(open_decoder([kinds.HW_GPU_ONLY]))):
+            del choices["in hardware"]
+        self.kind: str | None = None
+        for kind, backends in choices.items():
+            if not trial.decodes(trying(decoder := open_decoder(backends))):
+                log.warning("the GPU can't decode JPEGs %s", kind)
+            elif not trial.notices_cuts(trying(decoder)):
+                log.warning("not decoding JPEGs %s, where a truncated one would go unnoticed", kind)
+            else:
+                self.kind = kind
+                for each in (decoder, *(open_decoder(backends) for _ in range(self.count - 1))):
+                    self._idle.put(each)
+                break
 
     def decode(self, images: ImageBatch) -> tuple[Sources, Mask]:
         """The images, upright and with their colour tables, and which of them are whole."""
