@@ -14,7 +14,6 @@ from cnnreg.addresses import DEFAULT_ADDRESS, Address
 from cnnreg.errors import (
     ERROR_KIND_KEY,
     CnnregError,
-    ConflictError,
     OverloadedError,
     UnavailableError,
     UsageError,
@@ -92,12 +91,15 @@ class Connection:
 
     def _our_error(self, failure: grpc.RpcError) -> CnnregError:
         code, details = failure.code(), failure.details() or ""
+        trailers: Any = failure.trailing_metadata() or ()  # pairs, whatever gRPC's stubs say
+        kind = next((value for key, value in trailers if key == ERROR_KIND_KEY), None)
         # A server that stops cancels the calls that it hasn't begun.
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            self._answered |= kind is not None  # our server said so itself, so the address is right
             return UnavailableError(f"the server at {self._address} is unavailable: {details}")
         self._answered = True
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return ConflictError(f"the server at {self._address} lacks this call; upgrade its cnnreg")
-        trailers: Any = failure.trailing_metadata() or ()  # pairs, whatever gRPC's stubs say
-        kind = next((value for key, value in trailers if key == ERROR_KIND_KEY), None)
+            return CnnregError(
+                f"the server at {self._address} lacks this call ({details}); upgrade its cnnreg"
+            )
         return error_from_status(code.name, details, kind)

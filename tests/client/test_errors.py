@@ -6,19 +6,20 @@ import grpc
 import pytest
 
 from cnnreg import AsyncClient, Client
+from cnnreg.client import connection
 from cnnreg.converters.runtime import GraphError
-from cnnreg.errors import CnnregError, InputError, NotFoundError, UsageError
+from cnnreg.errors import CnnregError, InputError, NotFoundError, UnavailableError, UsageError
 from cnnreg.protos import classifier_pb2_grpc
 from tests.serving import serving
 
 
 class Failing(classifier_pb2_grpc.ClassifierServicer):
-    status, kind = "INTERNAL", None
+    status, kind, first = "INTERNAL", None, ()  # the statuses in `first` come before `status`
 
     def ScoreMap(self, request, context):
         kind = [("x-cnnreg-error", self.kind)] if self.kind else []
         context.set_trailing_metadata([("x-request-id", "1"), *kind])
-        context.abort(grpc.StatusCode[self.status], "the cause")
+        context.abort(grpc.StatusCode[self.first.pop() if self.first else self.status], "the cause")
 
 
 @pytest.fixture
@@ -59,6 +60,19 @@ def test_a_client_raises_the_kind_that_the_server_names_within_its_status(
     with pytest.raises(CnnregError, match="the cause") as caught:
         call(failing.address)
     assert type(caught.value) is expected
+
+
+@pytest.mark.parametrize("call", [blocking, asynchronous])
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("UnavailableError", NotFoundError), (None, UnavailableError)]
+)
+def test_a_server_that_says_it_is_restarting_gets_the_clients_full_patience(
+    failing, call, kind, expected, monkeypatch
+):
+    monkeypatch.setattr(connection, "FIRST_CONTACT_SECONDS", 0)
+    failing.first, failing.status, failing.kind = ["UNAVAILABLE"], "NOT_FOUND", kind
+    with pytest.raises(expected):
+        call(failing.address)
 
 
 def test_an_internal_subclass_has_the_kind_that_clients_know():

@@ -6,12 +6,13 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from msgspec.structs import replace
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError
 from cnnreg.registry import aliases, history
 from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service import evaluation
-from tests.registry.support import add, damage, run
+from tests.registry.support import MANIFEST, add, damage, run
 from tests.support import LABELS, cnnreg, json_lines, picture, register_tiny
 
 
@@ -45,6 +46,16 @@ def test_show_describes_a_version_and_keeps_its_labels_as_text(registry):
     (shown,) = json_lines(run("show", "tiny", "--json").stdout)
     assert shown["manifest"]["labels"] == ["\x1b[2Jant", "bee"]
     assert shown["attachments"][0]["result"]["top1_interval"] == [0.7, 0.8]
+
+
+def test_show_says_how_an_image_is_fitted(registry):
+    squashed = replace(
+        MANIFEST.preprocessing, resize_width=16, crop_width=12, fit="squash", interpolation="bicubic"
+    )
+    add(registry)
+    add(registry, preprocessing=replace(squashed, colours="stored"))
+    assert "short side 8, crop 8, bilinear\n" in run("show", "model:1").stdout
+    assert "squash to 16×8, crop 12×8, bicubic, colours as stored" in run("show", "model:2").stdout
 
 
 def test_pull_writes_a_model_that_stands_alone(registry, tmp_path):

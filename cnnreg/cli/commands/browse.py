@@ -131,7 +131,7 @@ def _facts(version: Version, summary: Summary) -> Iterator[tuple[str, object]]:
 
 def _input(steps: Preprocessing) -> str:
     (height, width), (crop_height, crop_width) = steps.resize_size, steps.crop_size
-    if steps.by_short_side:
+    if steps.fit == "crop" and (height, crop_height) == (width, crop_width):
         sizes = f"short side {height}, crop {crop_height}"
     else:
         verb = {"crop": "cover", "squash": "squash to", "pad": "pad to"}[steps.fit]
