@@ -12,23 +12,27 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from cnnreg.errors import NotFoundError
-from cnnreg.service.http import api, open_inference, openapi
+from cnnreg.service.http import api, console, open_inference, openapi
 from cnnreg.service.http.bodies import BodyReader
 from cnnreg.service.http.endpoints import Call, Context, Endpoint, Responder
 from cnnreg.service.http.errors import WrongMethodError, error_response
 from cnnreg.service.http.sites import SiteGuard
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.requests.reporting import REQUEST_ID
+from cnnreg.service.rpc.control import SupervisorLine
 from cnnreg.service.rpc.settings import HttpSettings, Settings
 
 DESCRIBED = (*api.ENDPOINTS, *open_inference.ENDPOINTS)
 
 
-def make_app(http: HttpSettings, settings: Settings, gateway: Gateway, linked: asyncio.Event) -> Starlette:
+def make_app(
+    http: HttpSettings, settings: Settings, gateway: Gateway, linked: asyncio.Event, line: SupervisorLine
+) -> Starlette:
     has_credentials = bool(settings.security.token or settings.security.certificate)
     sites = SiteGuard(http, has_credentials=has_credentials)
-    context = Context(settings, gateway, linked, sites, BodyReader(gateway))
-    endpoints = (*DESCRIBED, Endpoint("GET", "/openapi.json", "OpenApi", _openapi, access="public"))
+    context = Context(settings, gateway, linked, line.activity, sites, BodyReader(gateway))
+    description = Endpoint("GET", "/openapi.json", "OpenApi", _openapi, access="public")
+    endpoints = (*DESCRIBED, description, *console.ENDPOINTS)
     cors = Middleware(
         CORSMiddleware,
         allow_origins=http.origins,

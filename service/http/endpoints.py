@@ -19,6 +19,7 @@ from cnnreg.service.http.errors import error_response
 from cnnreg.service.http.sites import SiteGuard
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.requests.reporting import REQUEST_ID, CallReport
+from cnnreg.service.rpc.activity import Activity
 from cnnreg.service.rpc.settings import Settings
 
 _REQUEST_ID = REQUEST_ID.encode()
@@ -32,6 +33,7 @@ class Context:
     settings: Settings
     gateway: Gateway
     linked: asyncio.Event  # set once the first worker is ready
+    activity: Callable[[], Awaitable[Activity]]
     sites: SiteGuard
     bodies: BodyReader
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+from cnnreg.service.rpc.activity import Activity
 from cnnreg.service.rpc.totals import Samples, sample
 
 
@@ -42,6 +43,10 @@ class Loading(NamedTuple):
     versions: int
 
 
+class GetActivity(NamedTuple):
+    """From a front end. Answered with an `Activity`."""
+
+
 class SupervisorLine:
     """`stop` is set when the supervisor says so, or has gone."""
 
@@ -49,11 +54,19 @@ class SupervisorLine:
         self.stop = asyncio.Event()
         self.on_unlink: Callable[[int], None] = lambda _: None
         self._connection, self._lock, self._loads = connection, threading.RLock(), 0
+        self._activity: asyncio.Future[Activity] | None = None  # that has been asked for
         asyncio.get_running_loop().add_reader(connection.fileno(), self._read)
 
-    def send(self, message: Pong | Started | Loading | Exception) -> None:
+    def send(self, message: Pong | Started | Loading | GetActivity | Exception) -> None:
         with self._lock, suppress(OSError):
             self._connection.send(message)
+
+    async def activity(self) -> Activity:
+        """Ask the supervisor for the whole server's counts. Callers that ask meanwhile share its answer."""
+        if not self._activity:
+            self._activity = asyncio.Future()
+            self.send(GetActivity())
+        return await asyncio.shield(self._activity)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -80,5 +93,8 @@ class SupervisorLine:
                 self.send(Pong(sample() if metrics else {}))
             case Unlink(worker):
                 self.on_unlink(worker)
+            case Activity() if self._activity:
+                self._activity.set_result(message)
+                self._activity = None
             case Stop():
                 self.stop.set()

@@ -51,7 +51,7 @@ async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: i
     health_pb2_grpc.add_HealthServicer_to_server(status, services)
     _add_reflection(services, names)
     http = settings.http and HttpServer(
-        make_app(settings.http, settings, gateway, linked), settings.http.address, settings
+        make_app(settings.http, settings, gateway, linked, line), settings.http.address, settings
     )
 
     doors = [socket.socket(fileno=descriptor) for descriptor in descriptors]

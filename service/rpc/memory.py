@@ -1,4 +1,4 @@
-"""This process's own memory."""
+"""Measures a process's memory, and gives back what it has freed."""
 
 import ctypes
 import mmap
@@ -13,10 +13,10 @@ def trim_heap() -> None:
         _malloc_trim(0)
 
 
-def private_bytes() -> int:
-    """Resident, and neither shared nor mapped from a file. Zero where the system doesn't say."""
+def private_bytes(pid: int | str = "self") -> int:
+    """A process's memory that is resident, and neither shared nor a file's. Zero where the system doesn't say."""
     try:
-        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
     except OSError:
         return 0
     return (resident - shared) * mmap.PAGESIZE

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from pathlib import Path
@@ -14,7 +14,8 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from cnnreg.errors import CnnregError
-from cnnreg.service.rpc.control import Loading, Ping, Pong, Started, Stop, Unlink
+from cnnreg.service.rpc.activity import Activity
+from cnnreg.service.rpc.control import GetActivity, Loading, Ping, Pong, Started, Stop, Unlink
 from cnnreg.service.rpc.settings import CHECK_SECONDS, LONGEST_WORK_SECONDS, Settings
 from cnnreg.service.rpc.totals import Samples
 
@@ -43,11 +44,15 @@ class Child:
     """Puts its description in `news` when it is ready, and an exception when it has stopped."""
 
     def __init__(
-        self, role: Role, settings: Settings, news: SimpleQueue[tuple[Child, str | Exception]]
+        self,
+        role: Role,
+        settings: Settings,
+        news: SimpleQueue[tuple[Child, str | Exception]],
+        activity: Callable[[], Activity],
     ) -> None:
         self.role, self.ready, self.started = role, False, time.monotonic()
         self.samples: Samples = {}
-        self._settings, self._news = settings, news
+        self._settings, self._news, self._activity = settings, news, activity
         self._asked = self._answered = self._loading = 0
         self._silent = self._idle = 0.0  # seconds without an answer; and without work on a load either
         self._cpu_ticks = 0
@@ -68,7 +73,7 @@ class Child:
             self._line.send((settings, (*role.arguments, *role.doors)))
         threading.Thread(target=self._listen, name="child", daemon=True).start()
 
-    def send(self, message: Ping | Unlink | Stop) -> None:
+    def send(self, message: Ping | Unlink | Activity | Stop) -> None:
         with self._changed, suppress(OSError):
             self._line.send(message)
 
@@ -76,7 +81,7 @@ class Child:
         with self._changed:
             if self._asked - self._answered < _MAX_UNANSWERED:
                 self._asked += 1
-                self.send(Ping(metrics=bool(self._settings.metrics)))
+                self.send(Ping(metrics=bool(self._settings.metrics or self._settings.http)))
 
     def await_pong(self, seconds: float) -> None:
         with self._changed:
@@ -112,7 +117,10 @@ class Child:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._received(self._line.recv())
+                if isinstance(message := self._line.recv(), GetActivity):
+                    self.send(self._activity())
+                else:
+                    self._received(message)
         with self._changed:
             self.ready = False
             self._line.close()

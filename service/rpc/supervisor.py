@@ -10,12 +10,14 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
-from prometheus_client import CollectorRegistry, Counter, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
 from cnnreg.addresses import Address
 from cnnreg.errors import CnnregError
+from cnnreg.service.rpc.activity import Activity, summarise
 from cnnreg.service.rpc.connections import bind, raise_file_limit
 from cnnreg.service.rpc.control import Stop, Unlink
+from cnnreg.service.rpc.memory import private_bytes
 from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_door
 from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
 from cnnreg.service.rpc.totals import Samples, Totals, added
@@ -63,11 +65,13 @@ class Supervisor:
         self._settings, self._doors = settings, [open_door() for _ in settings.devices]
         self._children: list[Child] = []  # workers first, in the order of their devices
         self._news = SimpleQueue[tuple[Child, str | Exception]]()
-        self._next_check = 0.0
+        self._started = self._next_check = time.monotonic()
         self._retired: Samples = {}  # what replaced children had counted
         self._lock = threading.Lock()  # so that a scrape sees each child's counts once
         registry = CollectorRegistry()
         self._restarts = Counter("cnnreg_restarts", "Processes replaced", registry=registry)
+        memory = Gauge("cnnreg_memory_bytes", "Private memory of front ends and workers", registry=registry)
+        memory.set_function(self._memory)
         if settings.metrics:
             registry.register(Totals(self._samples))
             start_http_server(settings.metrics.port, settings.metrics.host, registry)
@@ -78,7 +82,7 @@ class Supervisor:
         workers = [Role(WORKER, [inside.fileno()], [device]) for device, (inside, _) in devices]
         frontend = Role(FRONTEND, [outside.fileno() for _, outside in self._doors])
         for role in [*workers, *[frontend] * self._settings.frontends]:
-            self._children.append(Child(role, self._settings, self._news))
+            self._children.append(Child(role, self._settings, self._news, self._activity))
         descriptions: dict[Child, str] = {}
         while len(descriptions) < len(self._children):
             child, news = self._next_news()
@@ -130,7 +134,9 @@ class Supervisor:
         child.end()
         time.sleep(max(0, child.started + RESTART_PAUSE_SECONDS - time.monotonic()))
         with self._lock:
-            self._children[place] = Child(child.role, replace(self._settings, restarted=True), self._news)
+            self._children[place] = Child(
+                child.role, replace(self._settings, restarted=True), self._news, self._activity
+            )
             self._retired = added([self._retired, child.samples])
 
     def _samples(self) -> list[Samples]:
@@ -139,5 +145,16 @@ class Supervisor:
             child.ping()
         for child in children:
             child.await_pong(give_up - time.monotonic())
+        return self._last_samples()
+
+    def _last_samples(self) -> list[Samples]:
         with self._lock:
             return [self._retired, *(child.samples for child in self._children)]
+
+    def _activity(self) -> Activity:
+        """As of the last check for hangs, when every child sent its counts."""
+        seconds = self._next_check - CHECK_SECONDS - self._started
+        return summarise(added(self._last_samples()), seconds, self._memory())
+
+    def _memory(self) -> int:
+        return sum(private_bytes(child.process.pid) for child in self._children.copy())
