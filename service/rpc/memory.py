@@ -14,7 +14,7 @@ def trim_heap() -> None:
 
 
 def private_bytes(pid: int | str = "self") -> int:
-    """A process's memory that is resident, and neither shared nor a file's. Zero where the system doesn't say."""
+    """A process's resident memory, less what is shared or a file's. Zero where the system doesn't say."""
     try:
         _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
     except OSError:

@@ -48,7 +48,7 @@ class Child:
         role: Role,
         settings: Settings,
         news: SimpleQueue[tuple[Child, str | Exception]],
-        activity: Callable[[], Activity],
+        activity: Callable[[], Activity] | None = None,  # only front ends ask for it
     ) -> None:
         self.role, self.ready, self.started = role, False, time.monotonic()
         self.samples: Samples = {}
@@ -118,6 +118,7 @@ class Child:
         with suppress(EOFError, OSError):
             while True:
                 if isinstance(message := self._line.recv(), GetActivity):
+                    assert self._activity
                     self.send(self._activity())
                 else:
                     self._received(message)

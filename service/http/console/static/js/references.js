@@ -54,6 +54,6 @@ export function noModels() {
   return emptyState(
     "The registry is empty",
     hint("Export a published network, and reload this page.", "cnnreg export resnet50"),
-    hint("Or train one on a folder of your own photos, with a subfolder for each class.", "cnnreg train PHOTOS --from resnet50 --name NAME"),
+    hint("Then train on a folder of your own photos, with a subfolder for each class.", "cnnreg train resnet50 PHOTOS --from resnet50 --freeze --name NAME"),
   );
 }
