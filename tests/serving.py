@@ -49,11 +49,14 @@ class Server:
         lines = [json.loads(line) for line in self.log.splitlines() if line.startswith("{")]
         return [line for line in lines if line["event"] == event]
 
-    def metric(self, name, **labels):
-        """The sum of the samples with these labels. Needs `--metrics 127.0.0.1:0`."""
+    def metric_families(self):
+        """Needs `--metrics 127.0.0.1:0`."""
         with urllib.request.urlopen(f"http://{self._metrics[0]}/metrics") as response:
-            families = list(text_string_to_metric_families(response.read().decode()))
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
+            return list(text_string_to_metric_families(response.read().decode()))
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels."""
+        samples = [each for family in self.metric_families() for each in family.samples if each.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def children(self, role=""):

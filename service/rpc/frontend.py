@@ -25,6 +25,7 @@ from cnnreg.service.rpc.connections import (
     stop_listening,
 )
 from cnnreg.service.rpc.control import Started, SupervisorLine
+from cnnreg.service.rpc.memory import keep_freed_memory
 from cnnreg.service.rpc.receiving import Receiver
 from cnnreg.service.rpc.settings import Settings
 
@@ -34,6 +35,7 @@ _ENVELOPE_BYTES = 2**16
 
 
 async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: int) -> None:
+    keep_freed_memory()
     gateway, status, linked = Gateway(settings.frontends), health.aio.HealthServicer(), asyncio.Event()
     names = [service.NAME for service in SERVICES]
 

@@ -4,7 +4,15 @@ import ctypes
 import mmap
 from pathlib import Path
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_malloc_trim, _mallopt = (getattr(ctypes.CDLL(None), name, None) for name in ("malloc_trim", "mallopt"))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of finished requests. Faulting new pages in doubles the cost of a call."""
+    if _mallopt:
+        _mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)  # bytes; above a large photo's file
+        _mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)  # bytes; a batch of usual ones
 
 
 def trim_heap() -> None:

@@ -1,10 +1,13 @@
-"""Requests that HTTP libraries won't make."""
+"""What the HTTP tests share, with requests that HTTP libraries won't make."""
 
 import http.client
 import json
 import socket
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
+from cnnreg.registry.manifest import Origin
 from tests.support import encode, picture
 
 PHOTO = encode(picture())
@@ -33,3 +36,9 @@ def answer(connection):
     response = http.client.HTTPResponse(connection)
     response.begin()
     return response.status, json.loads(response.read())
+
+
+def register_child(registry, name, parent, **fields):
+    """A version with its parent's graphs."""
+    manifest = replace(parent.manifest, origin=Origin(kind="trained", parent=str(parent)), **fields)
+    return registry.register(name, manifest, {file: registry.file(parent, file) for file in manifest.files})

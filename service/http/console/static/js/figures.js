@@ -13,7 +13,7 @@ export const FIRST_CLASSES = 10;
 export function evaluations({ attachments }) {
   const found = new Map();
   for (const { kind, result } of attachments.toReversed()) {
-    const key = `${result.data}, ${result.tta}${result.scales?.length ? ` at ${result.scales.join(", ")}` : ""}`;
+    const key = `${result.data} (${result.tta}${result.scales?.length ? ` at ${result.scales.join(", ")}` : ""})`;
     if (kind === "evaluation" && !found.has(key)) found.set(key, result);
   }
   return found;

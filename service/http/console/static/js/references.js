@@ -21,7 +21,7 @@ export function aliasPills({ number, aliases, canaries, shadows }, numbered = fa
 }
 
 export function untrainedPill(trained) {
-  return !trained && pill("untrained", "warning");
+  return !trained && pill("untrained");
 }
 
 /** A text box that suggests references, and takes any. */

@@ -25,7 +25,7 @@ function textOf({ name, usual, aliased }) {
 
 function modelTable(models) {
   return table(models, [
-    ["Name", ({ name, usual }) => [h("a", { href: `#/models/${name}` }, name), h("p.quiet.small", `${usual.network}, ${usual.origin}`)]],
+    ["Name", ({ name, usual }) => [h("a", { href: `#/models/${name}` }, name), h("p.quiet.small.wide-only", `${usual.network}, ${usual.origin}`)]],
     ["Aliases", ({ aliased, usual }) => h("div.row", aliased.map((each) => aliasPills(each, true)), untrainedPill(usual.trained))],
     ["Top-1", ({ usual }) => accuracyCell(usual), "number"],
     ["Versions", ({ numbers }) => count(numbers.length), "number.wide-only"],
@@ -35,5 +35,5 @@ function modelTable(models) {
 
 export function accuracyCell({ accuracy }) {
   if (!accuracy) return h("span.quiet", "–");
-  return [h("b", percent(accuracy.top1)), h("p.quiet.small.wide-only", accuracy.data ? `${accuracy.data}, ${accuracy.tta}` : "held out")];
+  return [h("b", percent(accuracy.top1)), h("p.quiet.small.wide-only", accuracy.data ? `on ${accuracy.data} (${accuracy.tta})` : "on held-out images")];
 }

@@ -26,7 +26,7 @@ export async function versionScreen({ name, number, server }) {
     heading([h("a", { href: `#/models/${name}` }, name), `:${summary.number}`], about, actions),
     summary.note && card("Note", h("p.note", summary.note)),
     tiles(
-      ["Top-1", percent(summary.accuracy?.top1), summary.accuracy ? (summary.accuracy.data ?? "held out") : "not measured"],
+      ["Top-1", percent(summary.accuracy?.top1), summary.accuracy ? `on ${summary.accuracy.data ?? "held-out images"}` : "not measured"],
       ["Classes", count(manifest.labels.length)],
       ["Input", inputSize(manifest.preprocessing), "pixels"],
       ["Network", manifest.network],
