@@ -122,7 +122,7 @@ async def infer(call: Call) -> Response:
 
 
 def _model(call: Call) -> pb.ModelRequest:
-    return pb.ModelRequest(name=call.path["name"], version=call.path.get("version"))
+    return pb.ModelRequest(name=call.path["name"], version=call.path.get("version", ""))
 
 
 def _split(body: bytes, json_length: bytes | None) -> tuple[InferRequest, memoryview]:

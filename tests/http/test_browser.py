@@ -177,7 +177,7 @@ def test_trying_photos_with_a_bad_file_overlays_and_two_models(page, visit, site
     page.get_by_label("Crops").check()
     expect(photo).to_contain_text("ten-crop took 10 views")
     page.get_by_label("Boxes").check()
-    expect(photo.locator(".frame.box")).to_have_count(len(located.boxes))
+    expect(photo.locator(".frame.box")).to_have_count(1)
     image, box = photo.locator("img").bounding_box(), photo.locator(".frame.box").first.bounding_box()
     x0, y0, x1, y1 = located.boxes[0].box
     assert (box["width"] / image["width"], box["height"] / image["height"]) == pytest.approx(

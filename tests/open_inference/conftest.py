@@ -4,7 +4,7 @@ import tritonclient.grpc as triton
 
 from cnnreg.converters.importing import Conventions, import_graph
 from cnnreg.registry import Registry, aliases
-from tests.open_inference.support import FOREIGN, OWN_LABELS
+from tests.open_inference.support import FOREIGN, OWN_LABELS, register_squat
 from tests.serving import Server
 from tests.support import register_tiny
 
@@ -20,6 +20,7 @@ def triton_registry(tmp_path_factory):
     aliases.move(registry, "tiny@next", 2)
     aliases.move(registry, "tiny@split", 1)
     aliases.move(registry, "tiny@split", 2, share=50)
+    register_squat(registry)
     for name, model in FOREIGN.items():
         onnx.save(model, folder / "model.onnx")
         preset = None if name == "named-pixels" else "inception"

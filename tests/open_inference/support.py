@@ -1,6 +1,8 @@
 """Triton's own client, and answers worked out without cnnreg."""
 
 import io
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ import tritonclient.grpc as triton
 from PIL import Image
 from tritonclient.utils import np_to_triton_dtype
 
+from cnnreg.registry.manifest import CLASSIFIER, Manifest, Origin, Preprocessing
 from tests.support import encode, picture, tiny_weights
 
 FILES = [encode(picture(seed=seed)) for seed in range(24)]
@@ -41,6 +44,23 @@ def images(files, shape=(-1, 1)):
 
 def output(name="probabilities", classes=0):
     return triton.InferRequestedOutput(name, class_count=classes)
+
+
+def register_squat(registry):
+    """A backbone for 8×4 pixels. Its features are the mean colour, and red above 100 is unfamiliar."""
+    graph = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        squat (uint8[n, 4, 8, 3] pixels) => (float[n, 3] features, float[n, 1] unfamiliarity)
+        <float[3, 1] red = {0.01, 0, 0}> {
+            levels = Cast<to = 1>(pixels)
+            features = ReduceMean<axes = [1, 2], keepdims = 0>(levels)
+            unfamiliarity = MatMul(features, red)
+        }""")
+    steps = Preprocessing(resize=4, resize_width=8, crop=4, crop_width=8, mean=(0,) * 3, std=(1,) * 3)
+    manifest = Manifest(network="onnx", preprocessing=steps, labels=(), origin=Origin(kind="file"))
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(graph, file := Path(folder, CLASSIFIER))
+        registry.register("squat", manifest, {CLASSIFIER: file})
 
 
 def foreign(

@@ -136,3 +136,15 @@ def test_json_that_is_too_long_deep_or_not_text(http):
     assert (
         http.post(INFER, content=b"{}", headers={"inference-header-content-length": "3"}).status_code == 400
     )
+
+
+def test_a_backbone_that_is_not_square_gives_features_and_flags_unfamiliar_images(rest):
+    metadata = rest.get_model_metadata("squat/pixels")
+    assert [each["shape"] for each in metadata["inputs"]] == [[-1, 4, 8, 3]]
+    assert [each["name"] for each in metadata["outputs"]] == ["features"]
+    assert rest.is_model_ready("squat")
+    colours = np.array([(50, 1, 2), (200, 3, 4)], np.uint8)
+    inputs = [tensor("pixels", np.tile(colours[:, None, None], (1, 4, 8, 1)))]
+    assert_allclose(rest.infer("squat", inputs).as_numpy("features"), colours)
+    result = rest.infer("squat", inputs, outputs=[triton.InferRequestedOutput("unfamiliar")])
+    assert result.as_numpy("unfamiliar").tolist() == [[False], [True]]

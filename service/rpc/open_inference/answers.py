@@ -1,7 +1,7 @@
 """What Open Inference's calls mean, as operations."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,7 @@ from cnnreg.service.inference.signatures import Signature, TensorSpec, own_signa
 from cnnreg.service.inference.tensors import check_outputs
 from cnnreg.service.requests.ensemble import Ensemble
 from cnnreg.service.requests.gateway import Gateway
-from cnnreg.service.requests.operations import Classify, RunTensor, Scores
+from cnnreg.service.requests.operations import Classify, ModelInfo, RunTensor, Scores
 from cnnreg.service.rpc.open_inference.signatures import (
     ERROR,
     FEATURES,
@@ -52,8 +52,8 @@ class Answer:
 
 
 async def load(gateway: Gateway, reference: str) -> None:
-    output = usual_output((await gateway.resolve(reference)).versions[0].manifest)
-    if _own_signature(await gateway.load(reference, _operation([output]))):
+    classes = await _has_classes(gateway, reference)
+    if _own_signature(await gateway.load(reference, Classify(probabilities=classes, features=not classes))):
         await gateway.load(reference, RunTensor())
 
 
@@ -95,13 +95,23 @@ async def infer(gateway: Gateway, question: Question) -> Answer:
 async def _classify(gateway: Gateway, question: Question, images: list[Array], *, cropped: bool) -> Answer:
     """A bad image fails the request, unless `error` is asked for: a row of NaN would pass for class 0."""
     check_outputs(question.outputs, OUTPUTS)
-    wanted = question.outputs or {PROBABILITIES: 0}
-    if ranked := [name for name, top in wanted.items() if top and name in (FEATURES, UNFAMILIAR)]:
+    if ranked := [name for name, top in question.outputs.items() if top and name in (FEATURES, UNFAMILIAR)]:
         raise UsageError(_NO_CLASSES.format(ranked[0]))
-    tta = None if cropped else question.tta
-    operation = _operation(wanted, tta, question.scales, cropped=cropped)
-    answers = await gateway.run(question.reference, operation, images, question.seconds_left)
+
+    def run(vectors: Collection[str]) -> Awaitable[list[tuple[ModelInfo, Scores | CnnregError]]]:
+        tta = None if cropped else question.tta
+        operation = Classify(tta, question.scales, 1, PROBABILITIES in vectors, FEATURES in vectors, cropped)
+        return gateway.run(question.reference, operation, images, question.seconds_left)
+
+    vectors = question.outputs.keys() & {PROBABILITIES, FEATURES}
+    try:
+        answers = await run(vectors or [PROBABILITIES])
+    except UsageError:  # only then is it worth asking the worker whether this is a backbone
+        if vectors or await _has_classes(gateway, question.reference):
+            raise
+        answers = await run([FEATURES])
     models, outcomes = zip(*answers, strict=True)
+    wanted = question.outputs or {usual_output(models[0].versions[0].manifest): 0}
     if ERROR not in wanted:
         _raise_failures(outcomes)
     outputs = {name: _output(name, outcomes, len(models[0].labels)) for name in wanted}
@@ -119,11 +129,8 @@ async def _classify(gateway: Gateway, question: Question, images: list[Array], *
     )
 
 
-def _operation(
-    outputs: Collection[str], tta: str | None = None, scales: tuple[int, ...] = (), *, cropped: bool = False
-) -> Classify:
-    features = FEATURES in outputs
-    return Classify(tta, scales, 1, PROBABILITIES in outputs or not features, features, cropped)
+async def _has_classes(gateway: Gateway, reference: str) -> bool:
+    return bool((await gateway.resolve(reference)).versions[0].manifest.labels)
 
 
 def _output(name: str, outcomes: Sequence[Scores | CnnregError], classes: int) -> Array:

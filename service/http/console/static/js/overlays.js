@@ -25,10 +25,12 @@ async function crops(_file, record, { windows, in_order }) {
 }
 
 async function boxes(file, record, { width, height }) {
-  const found = (await api.run("locate", record.model, file)).boxes;
+  const located = await api.run("locate", record.model, file);
+  // Only a detector's boxes are several objects. Another's are guesses at one, and would hide each other.
+  const found = located.tta === "detector" ? located.boxes : located.boxes.slice(0, 1);
   const box = ({ box, label, probability }) =>
     frame("box", box.map((value, place) => value / (place % 2 ? height : width)), `${label} ${percent(probability, 0)}`);
-  return { marks: found.map(box), caption: `${plural(found.length, "box", "boxes")} found.` };
+  return { marks: found.map(box).reverse(), caption: `${plural(found.length, "box", "boxes")}, by the ${located.tta} method.` };
 }
 
 async function scoreMap(file, record) {

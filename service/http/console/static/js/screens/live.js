@@ -25,7 +25,7 @@ export async function liveScreen({ signal }) {
     samples = [...samples.slice(-POINTS), activity];
     if (paused) return;
     const focused = board.contains(document.activeElement) && document.activeElement.href;
-    fill(board, serverFigures(samples), deviceCards(status), trafficCards(status.traffic));
+    fill(board, serverFigures(samples), h("div.columns", batchesCard(activity), deviceCards(status)), trafficCards(status.traffic));
     [...board.querySelectorAll("a")].find(({ href }) => href === focused)?.focus({ preventScroll: true });
   }
 
@@ -47,7 +47,6 @@ function serverFigures(samples) {
   const steps = samples.slice(1).map((sample, place) => between(samples[place], sample));
   const series = (name) => [...Array(POINTS - steps.length).fill(null), ...steps.map((step) => step[name])];
   const ends = [`${(POINTS * POLL_SECONDS) / 60} minutes ago`, "Now"];
-  const sizes = buckets(now.batch_sizes).filter(([bound, number]) => bound < Infinity || number);
   return [
     tiles(
       ["Calls a second", decimal(recent.answered), `${count(now.calls.OK ?? 0)} answered in all`],
@@ -61,23 +60,28 @@ function serverFigures(samples) {
       card("Calls a second", plot({ Answered: series("answered"), Refused: series("refused"), Failed: series("failed") }, { format: decimal, ends })),
       card("Latency", plot({ Median: series("median"), "95th percentile": series("slow") }, { format: duration, ends })),
     ),
-    card("Batch sizes", sizes.length
-      ? [h("p.quiet.small", "Batches that the networks have run, by their number of views."), histogram(sizes.map(([bound, number]) => [bound < Infinity ? `≤${bound}` : "more", number]))]
-      : h("p.quiet", "No batch has run yet.")),
   ];
+}
+
+function batchesCard({ batch_sizes }) {
+  const sizes = buckets(batch_sizes)
+    .filter(([bound, number]) => bound < Infinity || number)
+    .map(([bound, number]) => [bound < Infinity ? `≤${bound}` : "more", number]);
+  if (!sizes.length) return card("Batch sizes", h("p.quiet", "No batch has run yet."));
+  return card("Batch sizes", h("p.quiet.small", "Batches so far, by their number of views."), histogram(sizes));
 }
 
 function deviceCards({ devices, restarting_devices }) {
   const loaded = (models) => [...Map.groupBy(models, ({ model }) => model).keys()].map((model) => versionLink(model));
-  const device = (each) => card(each.description, facts({
+  const device = (each) => card(`Device: ${each.description}`, facts({
     Busy: `${percent(each.busy, 0)} of the time, at ${decimal(each.views_per_second)} views a second`,
     Queue: plural(each.queued_images, "image"),
     "Models' memory": `${bytes(each.memory)} of ${bytes(each.memory_limit)}`,
     Loaded: each.models.length ? h("span.row", loaded(each.models)) : "Nothing yet",
   }));
   return [
-    restarting_devices > 0 && problem(new Error(`Restarting: ${plural(restarting_devices, "device")}.`)),
-    h("div.columns", devices.map(device)),
+    restarting_devices > 0 && card("Restarting", h("p.problem", `${plural(restarting_devices, "device")} can't answer yet.`)),
+    devices.map(device),
   ];
 }
 
