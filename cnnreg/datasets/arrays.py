@@ -27,6 +27,15 @@ from cnnreg.errors import InputError, NotFoundError, first_line, listing
 
 Pixels = NDArray[np.uint8]
 
+# How the names of published arrays end, in lower case. `score` tests every file of a folder with them.
+ARRAY_SUFFIXES = (
+    *("idx3-ubyte", "idx3-ubyte.gz", "_32x32.mat", "train_x.bin", "test_x.bin", "unlabeled_x.bin"),
+    *(
+        f"{batch}{binary}"
+        for batch in ("test_batch", *(f"data_batch_{n}" for n in range(1, 6)))
+        for binary in ("", ".bin")
+    ),
+)
 _IDX = re.compile(r"(?P<part>[^.].*)-images[-.]idx3-ubyte(\.gz)?")
 _CIFAR = re.compile(r"(data_batch_\d+|test_batch)(\.bin)?")
 _CIFAR_100 = re.compile(r"(train|test)(\.bin)?")

@@ -57,9 +57,7 @@ def _contradictions(samples: Sequence[Sample]) -> list[list[int]]:
 
 def _digest(sample: Sample) -> int:
     """Raises InputError for what is no image, such as the error page that many downloads left."""
-    if sample.pixels is None:
-        probe(sample.read())
-    return sample.digest()
+    return sample.digest(probe(sample.read()).data if sample.pixels is None else None)
 
 
 def _size(sample: Sample) -> int:

@@ -14,7 +14,7 @@ from cnnreg.datasets.samples import Remark, Sample, labels_of
 from cnnreg.errors import InputError, listing
 from cnnreg.tables import is_image_name
 
-TABLE_FOLDERS = frozenset({"meta", "metadata", "labels", "annotations", "splits", "lists"})
+_TABLE_FOLDERS = frozenset({"meta", "metadata", "labels", "annotations", "splits", "lists"})
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".lst", "metadata.parquet")
 _OF_LABELS = frozenset(
     {"labels", "label", "classes", "metadata", "annotations", "annotation", "anno"}
@@ -110,6 +110,11 @@ class FolderTables:
         return any(name in mentioned or name.rpartition(".")[0] in mentioned for name in names)
 
 
+def root_of_table(table: Path) -> Path:
+    """The folder below which its images lie: its own, or the one above `meta/` or `labels/`."""
+    return table.parent.parent if table.parent.name.lower() in _TABLE_FOLDERS else table.parent
+
+
 def has_named_tables(folder: Path) -> bool:
     files = _table_files(folder)
     return bool(_by_split(files)) or any(map(_is_of_all, files))
@@ -127,7 +132,7 @@ def _table_files(folder: Path) -> list[Path]:
 
     files = files_in(folder, is_table)
     for subfolder in subfolders(folder):
-        if subfolder.name.lower() in TABLE_FOLDERS:
+        if subfolder.name.lower() in _TABLE_FOLDERS:
             files += [file for file in files_in(subfolder, is_table) if split_in(file.stem)]
     return sorted(
         files, key=lambda file: (file.name.lower() != "labels.csv", len(file.stem), file.suffix, file)

@@ -10,7 +10,7 @@ from cnnreg.datasets.annotations import labelled_by_path, read_table
 from cnnreg.datasets.archives import unpacked
 from cnnreg.datasets.arrays import is_array_name, read_array_folder, reader_of
 from cnnreg.datasets.finding import ImageFinder
-from cnnreg.datasets.folder_tables import TABLE_FOLDERS, FolderTables, has_named_tables
+from cnnreg.datasets.folder_tables import FolderTables, has_named_tables, root_of_table
 from cnnreg.datasets.folders import (
     files_below,
     files_in,
@@ -73,7 +73,7 @@ class LayoutReader:
             return self._read_folder(unpacked(file, self.remark))
         if is_image_name(name):
             return [Sample(str(file), "")]
-        root = file.parent.parent if file.parent.name.lower() in TABLE_FOLDERS else file.parent
+        root = root_of_table(file)
         samples = read_table(file, ImageFinder(root), "", self.remark)
         self._tables.add(file)
         return samples if labels_of(samples) else labelled_by_path(samples, root, self.remark)

@@ -1,7 +1,7 @@
 """Parquet files of encoded images, as Hugging Face stores data sets."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,11 +22,14 @@ _NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
 _BATCH_ROWS, _BATCH_BYTES = 32, 16 * 2**20
 _LFS_POINTER = b"version https://git-lfs"
 
+Cells = tuple[str | None, ...]
+
 
 class ImageTable:
     """The images of an open Parquet file. `column` picks them where several columns hold bytes."""
 
     def __init__(self, file: Any, name: str, column: str | None = None) -> None:
+        self._name = name
         self.file = pq.ParquetFile(file, buffer_size=16 * 2**20, pre_buffer=False)
         self.schema = self.file.schema_arrow.empty_table().flatten().schema
         self.images = _image_column(self.schema, name, column)  # None if no column holds bytes
@@ -35,15 +38,30 @@ class ImageTable:
             (each for each in candidates if each in self.schema.names and each != self.images), None
         )
 
-    def __iter__(self) -> Iterator[tuple[str, bytes]]:
-        """Each image's name, or else the number of its row, and its content."""
-        wanted, number = [self.images, *filter(None, [self.names])], 0
+    def rows(self, keep: Sequence[str] = ()) -> Iterator[tuple[str, bytes, Cells]]:
+        """Each image's name or else the number of its row, its content, and its cells to keep."""
+        if missing := [name for name in keep if name not in self.plain_columns]:
+            raise UsageError(
+                f"{self._name} has no column {missing[0]!r}; it has {listing(self.plain_columns)}"
+            )
+        wanted, number = list(dict.fromkeys(filter(None, [self.images, self.names, *keep]))), 0
+        class_names = _class_names(self.file.schema_arrow)
         for batch in self.file.iter_batches(self._batch_rows(), columns=wanted, use_threads=False):
             columns = pa.Table.from_batches([batch]).flatten().to_pydict()
+            kept = [[_as_cell(cell, class_names.get(name, {})) for cell in columns[name]] for name in keep]
             for at, content in enumerate(columns[self.images]):
                 name = columns[self.names][at] if self.names else None
-                yield str(number + at if name is None else name), content or b""
+                yield (
+                    str(number + at if name is None else name),
+                    content or b"",
+                    tuple(each[at] for each in kept),
+                )
             number += len(batch)
+
+    @property
+    def plain_columns(self) -> list[str]:
+        """Those that hold neither bytes nor vectors."""
+        return [field.name for field in self.schema if not _is_binary(field.type) and not _is_vector(field)]
 
     def _batch_rows(self) -> int:
         """How many rows to read at once: fewer where they are large."""
@@ -66,8 +84,7 @@ def read_parquet(path: Path, spool: Spool, remark: Remark) -> list[Sample]:
     """Reads the names and classes. The images go to the spool when the first of them is wanted."""
     with _opened(path) as table:
         class_names, rows = _class_names(table.file.schema_arrow), table.file.metadata.num_rows
-        plain = [field.name for field in table.schema if not _is_binary(field.type) and not _is_vector(field)]
-        cells = table.file.read(plain, use_threads=False).flatten().to_pydict()
+        cells = table.file.read(table.plain_columns, use_threads=False).flatten().to_pydict()
         names = cells.pop(table.names, [None] * rows)
     if class_names and find_column(list(cells), CLASS_COLUMNS) is None:
         cells["label"] = cells.pop(next(iter(class_names)))
@@ -103,7 +120,7 @@ class _SpooledImages:
         with self._spool.lock:
             if not self._spans:
                 with _opened(self._path) as table:
-                    self._spans = [self._spool.add(content) for _, content in table]
+                    self._spans = [self._spool.add(content) for _, content, _ in table.rows()]
         return self._spans[row]
 
 
@@ -131,6 +148,10 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
         }
     except TypeError, KeyError, ValueError:
         return {}
+
+
+def _as_cell(value: Any, class_names: Mapping[int, str]) -> str | None:
+    return None if value is None else class_names.get(value, str(value)) if class_names else str(value)
 
 
 def _is_binary(kind: pa.DataType) -> bool:

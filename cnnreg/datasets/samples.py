@@ -62,9 +62,12 @@ class Sample:
         except InputError as error:
             return error
 
-    def digest(self) -> int:
-        """64 bits of the content's SHA-256: equal for identical files, whatever their names."""
-        content = self.read() if self.pixels is None else self.pixels.tobytes()
+    def digest(self, encoded: bytes | None = None) -> int:
+        """64 bits of the content's SHA-256: equal for identical files, whatever their names.
+
+        A caller that has read the image may pass it, to save reading it again.
+        """
+        content = (encoded or self.read()) if self.pixels is None else self.pixels.tobytes()
         return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import batched
 from typing import IO, Any
@@ -18,7 +18,7 @@ from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError
 from cnnreg.images import MAX_BYTES
 from cnnreg.images.limits import check_length
 from cnnreg.registry.s3 import error_code
-from cnnreg.service.batch.keys import KeySearch, etag
+from cnnreg.service.batch.keys import etag, matching_keys
 from cnnreg.service.batch.storage import (
     S3,
     Stat,
@@ -27,7 +27,7 @@ from cnnreg.service.batch.storage import (
     changed_while_read,
     describe,
     in_use,
-    persistent,
+    retrying,
 )
 
 LEASE_SECONDS = 10.0
@@ -40,9 +40,9 @@ class Bucket(Store):
     def __init__(self) -> None:
         settings = {"max_pool_connections": 2 * self.readers, "retries": {"total_max_attempts": 2}}
         self._s3 = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
-        self._s3.retries = 1  # `persistent` does the waiting
+        self._s3.retries = 1  # `retrying` does the waiting
 
-    @persistent
+    @retrying
     def stat(self, path: str) -> Stat | None:
         if "/" in path.removeprefix(S3):
             with suppress(FileNotFoundError):
@@ -57,16 +57,16 @@ class Bucket(Store):
         return bool(page.get("Contents"))
 
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        return iter(self.search(folder, "*" if depth == 1 else "**")())
+        return self.search(folder, "*" if depth == 1 else "**")
 
-    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
-        return KeySearch(functools.partial(self._list, folder), _split(folder + "/")[1], pattern).__iter__
+    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        return matching_keys(functools.partial(self._list, folder), _split(folder + "/")[1], pattern)
 
-    @persistent
+    @retrying
     def _list(self, path: str, /, **options: Any) -> Any:
         return self._call("list_objects_v2", path, **options)
 
-    @persistent
+    @retrying
     def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
         try:
             found = self._call("get_object", path, longest=min(longest, MAX_BYTES))
@@ -82,7 +82,7 @@ class Bucket(Store):
             raise TooLongError
         return found["Body"], etag(found)
 
-    @persistent
+    @retrying
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
         found = self._call("get_object", path, Range=f"bytes={start}-{min(start + size, stat.size) - 1}")
         if etag(found) != stat.stamp:
@@ -92,14 +92,14 @@ class Bucket(Store):
     def read(self, path: str) -> bytes | None:
         return self._get(path)[0]
 
-    @persistent
+    @retrying
     def _get(self, path: str) -> tuple[bytes | None, str | None]:
         with suppress(FileNotFoundError):
             found = self._call("get_object", path)
             return found["Body"], found["ETag"]
         return None, None
 
-    @persistent
+    @retrying
     def write(self, path: str, content: bytes) -> None:
         self._call("put_object", path, Body=content)
 
@@ -110,16 +110,16 @@ class Bucket(Store):
             file.flush()
             self._upload(path, file.name)
 
-    @persistent
+    @retrying
     def _upload(self, path: str, local: str) -> None:
         self._s3.put_file(local, path, max_concurrency=2)
 
-    @persistent
+    @retrying
     def move(self, path: str, target: str) -> None:
         self._s3.cp_file(path, target)
         self.remove(path)
 
-    @persistent
+    @retrying
     def remove(self, path: str) -> None:
         self._call("delete_object", path)
 
@@ -127,7 +127,7 @@ class Bucket(Store):
         for names in batched((name for name, _ in self.walk(path)), 1000, strict=False):
             self._remove_all(path, names)
 
-    @persistent
+    @retrying
     def _remove_all(self, path: str, names: Sequence[str]) -> None:
         bucket, prefix = _split(path + "/")
         doomed = [{"Key": prefix + name} for name in names]
@@ -178,7 +178,7 @@ class Bucket(Store):
                 raise in_use(path)
         return lease
 
-    @persistent
+    @retrying
     def _claim(self, path: str, holder: bytes, abandoned: bytes | None) -> None:
         lease, version = self._get(path)
         if lease is not None and lease != abandoned and not lease.startswith(holder):
@@ -198,17 +198,11 @@ class Bucket(Store):
         if "Prefix" not in options:
             options["Key"] = key
 
-        async def request() -> Any:
-            answer = await self._s3._call_s3(method, Bucket=bucket, **options)
-            if body := answer.get("Body"):
-                try:
-                    answer["Body"] = await body.read() if answer["ContentLength"] <= longest else None
-                finally:
-                    body.close()
-            return answer
-
         try:
-            return sync(self._s3.loop, request)
+            answer = self._s3.call_s3(method, Bucket=bucket, **options)
+            if body := answer.get("Body"):
+                answer["Body"] = sync(self._s3.loop, _content, body, answer["ContentLength"] <= longest)
+            return answer
         except ParamValidationError:
             raise InputError(f"{path} is not the address of an object") from None
         except (OSError, NoCredentialsError) as error:
@@ -224,6 +218,13 @@ class Bucket(Store):
                     )
                 raise AccessError(f"can't use {path}: {describe(error)}; {advice}") from None
             raise
+
+
+async def _content(body: Any, wanted: bool) -> bytes | None:
+    try:
+        return await body.read() if wanted else None
+    finally:
+        body.close()
 
 
 def _split(path: str) -> tuple[str, str]:

@@ -20,7 +20,8 @@ from cnnreg.errors import CnnregError, UnavailableError, UsageError
 from cnnreg.images.crashes import recording_crashes
 from cnnreg.service.batch.ledger import Part
 from cnnreg.service.batch.scorer import Assignment, Scorer
-from cnnreg.service.batch.storage import describe, store_for
+from cnnreg.service.batch.storage import describe
+from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine

@@ -1,13 +1,11 @@
 """Local and mounted file systems."""
 
 import errno
-import functools
 import os
 import re
 import shutil
 import stat
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -17,6 +15,7 @@ import filelock
 from cnnreg.errors import InputError
 from cnnreg.images import MAX_BYTES, is_junk
 from cnnreg.images.limits import check_length
+from cnnreg.registry.blobs import partial_file, publish
 from cnnreg.service.batch.storage import (
     LargeFile,
     Stat,
@@ -27,7 +26,7 @@ from cnnreg.service.batch.storage import (
     glob_depth,
     glob_levels,
     in_use,
-    persistent,
+    retrying,
 )
 
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
@@ -37,7 +36,7 @@ _FAULTS_OF_ONE_FILE = _ABSENT | {errno.EACCES, errno.EPERM, errno.ENXIO}
 class Disk(Store):
     readers, files_per_read = 4, 16
 
-    @persistent
+    @retrying
     def stat(self, path: str) -> Stat | None:
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
@@ -53,8 +52,8 @@ class Disk(Store):
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
         return self._walk(folder, depth, ())
 
-    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
-        return functools.partial(self._walk, folder, glob_depth(pattern), glob_levels(pattern))
+    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        return self._walk(folder, glob_depth(pattern), glob_levels(pattern))
 
     def _walk(
         self, folder: str, depth: int | None, patterns: Sequence[re.Pattern[str]]
@@ -87,7 +86,7 @@ class Disk(Store):
 
         return descend("", os.path.realpath(folder), ()) if self.is_folder(folder) else iter(())
 
-    @persistent
+    @retrying
     def _names(self, folder: str, required: bool) -> Iterator[str] | None:
         """A folder's names in order, with a slash after each subfolder's. None if listing it is forbidden."""
         try:
@@ -100,7 +99,7 @@ class Disk(Store):
             return None
         return (found[0] for found in re.finditer("[^\0]+", names))
 
-    @persistent
+    @retrying
     def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
         try:
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
@@ -127,7 +126,7 @@ class Disk(Store):
         finally:
             os.close(file)
 
-    @persistent
+    @retrying
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
         with Path(path).open("rb") as file:
             if _stat(os.fstat(file.fileno())) != stat:
@@ -138,35 +137,29 @@ class Disk(Store):
     def _open(self, path: str, stat: Stat) -> LargeFile:
         return _LocalFile(self, path, stat)
 
-    @persistent
+    @retrying
     def read(self, path: str) -> bytes | None:
         with suppress(FileNotFoundError):
             return Path(path).read_bytes()
         return None
 
-    @persistent
+    @retrying
     def write(self, path: str, content: bytes) -> None:
         with self.writing(path) as file:
             file.write(content)
 
     @contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:
-        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with partial_file(Path(path).parent) as partial:
             with partial.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-            _replace(partial, Path(path))
-        finally:
-            partial.unlink(missing_ok=True)
+            publish(partial, Path(path))
 
-    @persistent
+    @retrying
     def move(self, path: str, target: str) -> None:
-        _replace(Path(path), Path(target))
+        publish(Path(path), Path(target))
 
-    @persistent
+    @retrying
     def remove(self, path: str) -> None:
         Path(path).unlink(missing_ok=True)
 
@@ -219,13 +212,3 @@ def _leads_to_folder(entry: os.DirEntry[str]) -> bool:
         if error.errno in _FAULTS_OF_ONE_FILE:
             return False
         raise
-
-
-def _replace(path: Path, target: Path) -> None:
-    """Rename, and keep the renames in order through a power cut."""
-    path.replace(target)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -23,8 +23,14 @@ class Display(Watcher):
         untrained = "" if all(version.manifest.trained for version in plan.versions) else " (untrained)"
         model = job.settings.model + untrained
         print(f"{action} with {model}, {job.settings.tta}, on {', '.join(devices)}", file=self._stream)
+        for column, name in zip(job.settings.keep, job.settings.kept_names, strict=True):
+            if name != column:
+                self.remarked(f"Keeping the column {column!r} as {name!r}, as the output has its own")
         if self._stream.isatty():
             self._bar = tqdm(file=self._stream, bar_format="{desc}", leave=False, dynamic_ncols=True)
+
+    def remarked(self, message: str) -> None:
+        tqdm.write(message if message.isprintable() else ascii(message), self._stream)
 
     def advanced(self, progress: Progress) -> None:
         if self._bar is not None:

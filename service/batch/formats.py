@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from typing import IO
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from cnnreg.service.batch.rows import BOOKKEEPING, VECTORS, parquet_writer
+from cnnreg.service.batch.rows import BOOKKEEPING, FLAT, VECTORS, at_rank, parquet_writer
 
 Write = Callable[[pa.Table], None]
 
@@ -29,8 +28,12 @@ def json_lines(file: IO[bytes]) -> Iterator[Write]:
     encoder = msgspec.json.Encoder()
 
     def write(table: pa.Table) -> None:
-        for batch in table.drop_columns(list(BOOKKEEPING)).to_batches(512):
-            file.write(encoder.encode_lines(batch.to_pylist()))
+        for batch in table.drop_columns([*FLAT, *BOOKKEEPING]).to_batches(512):
+            records = batch.to_pylist()
+            for record in records:
+                if not record["unfamiliar"]:  # a record has it only when it is true
+                    del record["unfamiliar"]
+            file.write(encoder.encode_lines(records))
 
     yield write
 
@@ -43,21 +46,21 @@ def csv(file: IO[bytes], schema: pa.Schema, ranks: int) -> Iterator[Write]:
 
 def _flatten(table: pa.Table, ranks: int) -> pa.Table:
     columns = {}
-    for name in table.drop_columns(list(BOOKKEEPING)).column_names:
+    for name in table.drop_columns([*FLAT, *BOOKKEEPING]).column_names:
         column = table[name].combine_chunks()
         if name == "top":
-            starts, failed = column.offsets.to_numpy()[:-1], np.diff(column.offsets.to_numpy()) == 0
             for rank in range(ranks):
-                ranked = column.values.take(pa.array(starts + rank, mask=failed))
+                ranked = at_rank(column, rank)
                 for field, values in zip(ranked.type, ranked.flatten(), strict=True):
-                    columns[f"{field.name}_{rank + 1}"] = _inert(values)
+                    columns[f"{field.name}_{rank + 1}"] = inert(values)
         elif name in VECTORS:
             numbers = pc.binary_join(column.cast(pa.list_(pa.string())), ",")
             columns[name] = pc.binary_join_element_wise("[", numbers, "]", "")
         else:
-            columns[name] = _inert(column)
-    return pa.table(columns)
+            columns[name] = inert(column)
+    return pa.table(list(columns.values()), inert(pa.array(list(columns))).to_pylist())
 
 
-def _inert(column: pa.Array) -> pa.Array:
+def inert(column: pa.Array) -> pa.Array:
+    """The column, with a leading apostrophe in each text that a spreadsheet would run."""
     return pc.replace_substring_regex(column, _FORMULA, r"'\1") if column.type == pa.string() else column

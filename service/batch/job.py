@@ -14,15 +14,16 @@ import pyarrow as pa
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.batch import units
-from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Part, Settings, Totals
+from cnnreg.service.batch.ledger import FINISHED, FORMAT, RUNNING, Job, Part, Settings, Totals
 from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.planning import Plan, Request, plan
 from cnnreg.service.batch.processes import score_here
-from cnnreg.service.batch.progress import Progress, counting
+from cnnreg.service.batch.progress import Progress, listed_ahead
 from cnnreg.service.batch.revision import Revision
-from cnnreg.service.batch.rows import count_errors
+from cnnreg.service.batch.rows import count_errors, upgraded
 from cnnreg.service.batch.scorer import Assignment
-from cnnreg.service.batch.sources import Source
+from cnnreg.service.batch.shards import is_shard
+from cnnreg.service.batch.sources import Location, Source
 from cnnreg.service.batch.storage import describe
 from cnnreg.service.batch.streams import ahead
 from cnnreg.service.batch.units import Unit, Wanted
@@ -53,23 +54,33 @@ class Watcher:
 
     def advanced(self, progress: Progress) -> None: ...
 
+    def remarked(self, message: str) -> None: ...
+
 
 def score(request: Request, registry: Registry, watcher: Watcher | None = None) -> Summary:
     """Score the source into the output, or carry on doing so."""
     output, progress = Output(request.output), Progress()
-    source = Source(request.source, request.column, ignore=output.owns)
-    if source.path == output.path:
+    place = Location(request.source)
+    if place.path == output.path:
         raise UsageError("the output can't be the source itself")
     devices = [f"Ray at {request.ray}"] if request.ray else choose_devices(request.device)
-    plan(request, registry, output)  # a mistake is refused before the lock is made or waited for
+    plan(request, registry, place, output)  # a mistake is refused before the lock is made or waited for
 
     with output.store.lock(f"{output.ledger.folder}/lock") as check_lock:
-        planned, watcher = plan(request, registry, output), watcher or Watcher()
+        planned, watcher = plan(request, registry, place, output), watcher or Watcher()
         job, ledger = planned.job, output.ledger
         watcher.started(planned, devices)
         if job.moves is None:
             graphs = _graphs(job.settings, planned.versions, registry)
             assignment = Assignment(job.settings, planned.versions, graphs, ledger.parts(job))
+            source = Source(
+                request.source,
+                job.settings.column,
+                job.settings.keep,
+                name=job.settings.source,
+                ignore=output.owns,
+                remark=watcher.remarked,
+            )
             ledger.save(RUNNING, job)
             if not planned.resumed:
                 ledger.clear_work()
@@ -112,6 +123,7 @@ class _Run:
     watcher: Watcher
     check_lock: Callable[[], None]
     keys: list[str] = dataclasses.field(default_factory=list)  # of the units listed so far
+    shard_sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the whole shards under way
 
     def run(self, devices: list[str]) -> Job:
         """The job, with the renames that publish it."""
@@ -120,9 +132,15 @@ class _Run:
                 revision = None
                 if self.job.update or self.job.retry_errors:
                     old = self.output.tables(self.assignment.schema)
-                    revision = Revision(old, update=self.job.update, retry_errors=self.job.retry_errors)
+                    revision = Revision(
+                        old,
+                        self.job.settings.kept_names,
+                        update=self.job.update,
+                        retry_errors=self.job.retry_errors,
+                    )
                     stack.callback(revision.close)
-                wanted = revision.select(self.source, self.progress) if revision else map(Wanted, self.source)
+                files = stack.enter_context(closing(listed_ahead(self.source, self.progress)))
+                wanted = revision.select(files, self.progress) if revision else map(Wanted, files)
                 self._score(self._unfinished(units.cut(wanted)), devices)
                 shutil.rmtree(self.assignment.crash_folder, ignore_errors=True)
                 return self._join(revision)
@@ -142,6 +160,9 @@ class _Run:
             self.progress.resumed += done
             self.progress.resumed_errors += sum(part.errors for part in parts)
             if not (parts and parts[-1].last):
+                first = unit.files[0]
+                if first.stat and is_shard(first.path) and unit.members is None:
+                    self.shard_sizes[unit.key] = first.stat.size
                 yield dataclasses.replace(unit, done=done)
 
     def _start_workers(self, work: Iterable[Unit], devices: list[str]) -> Generator[Part]:
@@ -151,17 +172,16 @@ class _Run:
             from cnnreg.service.batch.cluster import score_on_ray
         except ModuleNotFoundError:
             raise UsageError("--ray needs Ray: pip install 'cnnreg[ray]'") from None
-        shared = [f"{self.output.ledger.folder}/{RUNNING}", self.source.root]
+        shared = [f"{self.output.ledger.folder}/{RUNNING}", self.source.location.root]
         return score_on_ray(self.assignment, work, self.request.ray, self.request.device, shared)
 
     def _score(self, work: Iterable[Unit], devices: list[str]) -> None:
         progress, checked = self.progress, time.monotonic()
-        with (
-            counting(self.source, self.request.column, progress),
-            closing(self._start_workers(work, devices)) as parts,
-        ):
+        with closing(self._start_workers(work, devices)) as parts:
             for part in parts:
                 progress.add(part.rows, part.errors)
+                if part.last and part.unit in self.shard_sizes:
+                    progress.add_shard(part.start + part.rows, self.shard_sizes.pop(part.unit))
                 self.watcher.advanced(progress)
                 if self._too_many_errors(at_least=ROWS_BEFORE_JUDGING):
                     break
@@ -203,11 +223,13 @@ class _Run:
                 totals.images, totals.errors = totals.images + len(table), totals.errors + count_errors(table)
                 yield table
 
-        if self.output.is_folder and not revision:
+        if self.output.is_folder and not revision and self.job.format == FORMAT:
             totals.images, totals.errors = sum(p.rows for p in ordered), sum(p.errors for p in ordered)
             moves = self.output.adopt(self.job, map(parts.path, ordered))
         else:
-            tables = ahead(parts.read, ordered, threads=self.output.store.readers // 4)
+            tables = ahead(
+                lambda part: upgraded(parts.read(part), schema), ordered, self.output.store.readers // 4
+            )
             ranks = min(self.job.settings.top, len(self.assignment.versions[0].manifest.labels))
             if revision:
                 totals.unreadable, totals.dropped = revision.add(tables), revision.count_dropped()
@@ -216,8 +238,8 @@ class _Run:
             moves = self.output.join(self.job, counted(merged), schema, ranks)
         if not totals.images:
             others = f"; {totals.passed_over:,} other files were passed over" * bool(totals.passed_over)
-            raise InputError(f"there are no images in {self.source.name}{others}")
-        return msgspec.structs.replace(self.job, moves=moves, totals=totals)
+            raise InputError(f"there are no images in {self.source.location.name}{others}")
+        return msgspec.structs.replace(self.job, format=FORMAT, moves=moves, totals=totals)
 
     def _check_loss(self, revision: Revision, parts: list[Part]) -> None:
         """Stop if many good rows would go. Failed images then get another try on resuming."""

@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnnreg.errors import ConflictError, IntegrityError
-from cnnreg.service.batch.rows import parquet_writer
-from cnnreg.service.batch.storage import store_for
+from cnnreg.service.batch.rows import kept_names, parquet_writer
+from cnnreg.service.batch.stores import store_for
 
-FORMAT = 1
+FORMAT = 2  # rows of format 1 lack `label`, `probability` and `unfamiliar`
 RUNNING, FINISHED = "job.json", "finished.json"
 
 
@@ -36,6 +36,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     top: int
     probabilities: bool
     features: bool
+    keep: tuple[str, ...] = ()
+
+    @property
+    def kept_names(self) -> list[str]:
+        return kept_names(self.keep)
 
 
 class Totals(msgspec.Struct):
@@ -51,6 +56,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     run: str  # keeps its parts from those of a job that it replaced, whose workers may linger
     reference: str  # as typed
     settings: Settings
+    real_source: str | None = None  # without links or relative steps, to know it by another path
+    thresholds: dict[
+        str, dict[str, float]
+    ] = {}  # each version's when the first run began; `tune` changes them
     overwrite: bool = False
     update: bool = False
     retry_errors: bool = False

@@ -5,18 +5,20 @@ Joining builds it inside the ledger and returns renames. Publishing makes them, 
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cnnreg.datasets.samples import as_text
 from cnnreg.errors import ConflictError, InputError, IntegrityError, UsageError
 from cnnreg.service.batch import formats
 from cnnreg.service.batch.ledger import Job, Ledger
-from cnnreg.service.batch.sources import as_text
-from cnnreg.service.batch.storage import locate, store_for
+from cnnreg.service.batch.rows import upgraded
+from cnnreg.service.batch.storage import locate
+from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead
 
 _SUFFIXES = (".parquet", ".csv", ".jsonl")
@@ -55,14 +57,15 @@ class Output:
         names = self._names() if self.is_folder else ()
         return any(not name.startswith((".", "_")) and not _PART_NAME.fullmatch(name) for name in names)
 
-    def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
-        """The rows of the finished output."""
+    def tables(self, schema: pa.Schema | None = None) -> Generator[pa.Table]:
+        """The rows of the finished output, in this schema or as they are stored."""
         for path in map(self._at, self._part_names()) if self.is_folder else [self._rows]:
             try:
                 with self.store.open(path) as file:
                     for batch in pq.ParquetFile(file, pre_buffer=False).iter_batches(1024, use_threads=False):
-                        yield pa.Table.from_batches([batch]).cast(schema)
-            except InputError, ValueError, pa.ArrowException, OSError:
+                        table = pa.Table.from_batches([batch])
+                        yield upgraded(table, schema) if schema else table
+            except InputError, KeyError, ValueError, pa.ArrowException, OSError:
                 raise ConflictError(
                     f"{path} is missing, or not as cnnreg wrote it; pass --overwrite instead"
                 ) from None

@@ -2,20 +2,27 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 
-from cnnreg.errors import ConflictError, UsageError
+from cnnreg.datasets.samples import as_text
+from cnnreg.errors import CnnregError, ConflictError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Settings
 from cnnreg.service.batch.outputs import Output
-from cnnreg.service.batch.sources import as_text
+from cnnreg.service.batch.sources import Location
+from cnnreg.service.batch.stores import store_for
 from cnnreg.service.inference import protocols
 from cnnreg.service.requests.ensemble import Ensemble
-from cnnreg.service.requests.operations import Classify
+from cnnreg.service.requests.operations import DEFAULT_TOP, Classify
+
+_OPTIONS = ("column", "tta", "scales", "top", "probabilities", "features", "keep")
+_ROWS_COMPARED = 32  # to recognise a folder that has moved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +35,10 @@ class Request:
     column: str | None = None
     tta: str | None = None
     scales: tuple[int, ...] = ()
-    top: int = 5
+    top: int | None = None
     probabilities: bool = False
     features: bool = False
+    keep: tuple[str, ...] = ()
     overwrite: bool = False
     update: bool = False
     retry_errors: bool = False
@@ -39,23 +47,26 @@ class Request:
     device: str = "auto"
     ray: str | None = None
 
+    @property
+    def revises(self) -> bool:
+        return self.update or self.retry_errors
+
 
 class Plan(NamedTuple):
     job: Job
-    versions: Sequence[Version]
+    versions: Sequence[Version]  # with the job's thresholds
     resumed: bool = False
 
 
-def plan(request: Request, registry: Registry, output: Output) -> Plan:
-    """It changes nothing."""
-    revises = request.update or request.retry_errors
-    if request.overwrite and revises:
+def plan(request: Request, registry: Registry, source: Location, output: Output) -> Plan:
+    """Decide whether to start, resume or update the job. Only reads the ledger."""
+    if request.overwrite and request.revises:
         raise UsageError("--overwrite starts again, so it can't go with --update or --retry-errors")
 
     running = output.ledger.load(RUNNING)
     # The command that began an overwrite resumes it; on any other job, --overwrite starts again.
     if running and (running.overwrite or not request.overwrite):
-        versions, differences = _compare(request, registry, running)
+        versions, differences = _compare(request, registry, running, _is_same_source(source, running, output))
         if not differences:
             return Plan(_with_flags(running, request), versions, resumed=True)
         if not request.overwrite and (running.moves or output.ledger.parts(running).hold_rows()):
@@ -67,27 +78,67 @@ def plan(request: Request, registry: Registry, output: Output) -> Plan:
             raise ConflictError(
                 f"{output.name} exists, with no record of a job; pass --overwrite to replace it"
             )
-        if not revises:
+        if not request.revises:
             raise ConflictError(f"{output.name} is finished; pass --update, --retry-errors or --overwrite")
-        versions, differences = _compare(request, registry, finished)
+        versions, differences = _compare(
+            request, registry, finished, _is_same_source(source, finished, output)
+        )
         if differences:
             raise _mismatch(output.name, differences)
-        flags = {"update": request.update, "retry_errors": request.retry_errors}
-        return Plan(_new_job(finished.reference, finished.settings, **flags), versions)
+        return Plan(_new_job(request, finished.reference, finished.settings, versions, source), versions)
 
     if not request.overwrite and output.holds_other_files():
         raise ConflictError(
             f"{output.name} holds other files; name a new folder, or pass --overwrite to share it"
         )
     versions = Ensemble.resolve(request.reference, registry.route).versions
-    return Plan(
-        _new_job(request.reference, _settings(request, versions), overwrite=request.overwrite), versions
+    job = _new_job(request, request.reference, _settings(request, versions), versions, source)
+    return Plan(msgspec.structs.replace(job, update=False, retry_errors=False), versions)
+
+
+def _new_job(
+    request: Request, reference: str, settings: Settings, versions: Sequence[Version], source: Location
+) -> Job:
+    return Job(
+        run=uuid.uuid4().hex[:8],
+        reference=reference,
+        settings=settings,
+        real_source=source.real,
+        thresholds={str(version): dict(version.thresholds) for version in versions},
+        overwrite=request.overwrite,
+        update=request.update,
+        retry_errors=request.retry_errors,
     )
 
 
-def _new_job(reference: str, settings: Settings, **flags: bool) -> Job:
-    job = Job(run=uuid.uuid4().hex[:8], reference=reference, settings=settings)
-    return msgspec.structs.replace(job, **flags)
+def _is_same_source(source: Location, job: Job, output: Output) -> bool:
+    """Whether the job's source is this one, by whatever path: relative, linked, mounted or moved."""
+    name = job.settings.source
+    if name == _source_name(source.name) or source.real == job.real_source:
+        return True
+    if job.real_source is None:  # format 1 doesn't say from where its relative path started
+        with suppress(CnnregError):
+            if Location(name or ".").real == source.real:
+                return True
+    if (prefix := source.prefix_under(name)) is None or not output.exists():
+        return False
+    with closing(output.tables()) as tables:
+        rows = [row for table in islice(tables, 1) for row in table[:_ROWS_COMPARED].to_pylist()]
+    stamps = {(row["shard"] or row["source"]).removeprefix(prefix): row["stamp"] for row in rows}
+    found = {file: store_for(source.root).stat(f"{source.root}/{file}") for file in stamps}
+    return 2 * sum(stat.stamp == stamps[file] for file, stat in found.items() if stat) > len(stamps)
+
+
+def _source_name(typed: str) -> str:
+    return as_text(typed).removeprefix("./").rstrip("/")
+
+
+def _with_settings(request: Request, settings: Settings) -> Request:
+    """The request, with the output's settings in place of the options that it leaves out."""
+    left_out = (name for name in _OPTIONS if not getattr(request, name))
+    if request.tta not in (None, settings.tta):  # the scales belong to the other protocol
+        left_out = (name for name in left_out if name != "scales")
+    return replace(request, **{name: getattr(settings, name) for name in left_out})
 
 
 def _with_flags(job: Job, request: Request) -> Job:
@@ -106,25 +157,31 @@ def _settings(request: Request, versions: Sequence[Version]) -> Settings:
     return Settings(
         model="+".join(map(str, versions)),
         graphs=tuple(manifest.files[CLASSIFIER].sha256 for manifest in manifests),
-        source=as_text(request.source).removeprefix("./").rstrip("/"),
+        source=_source_name(request.source),
         column=request.column,
         tta=tta,
         scales=request.scales,
-        top=request.top,
+        top=request.top or DEFAULT_TOP,
         probabilities=request.probabilities,
         features=request.features,
+        keep=tuple(dict.fromkeys(request.keep)),
     )
 
 
-def _compare(request: Request, registry: Registry, job: Job) -> tuple[Sequence[Version], list[str]]:
+def _compare(
+    request: Request, registry: Registry, job: Job, same_source: bool
+) -> tuple[Sequence[Version], list[str]]:
     """The versions that the request means for this job, and the settings in which the two differ."""
     pinned = request.reference == job.reference
     versions = Ensemble.resolve(job.settings.model if pinned else request.reference, registry.route).versions
+    versions = [replace(version, thresholds=job.thresholds.get(str(version), {})) for version in versions]
+    if request.revises:
+        request = _with_settings(request, job.settings)
     before, now = map(msgspec.structs.asdict, (job.settings, _settings(request, versions)))
     differences = [
         f"{'--' * (name not in ('model', 'source'))}{name} {_show(before[name])}, not {_show(now[name])}"
         for name in before
-        if before[name] != now[name] and name != "graphs"
+        if before[name] != now[name] and name != "graphs" and not (name == "source" and same_source)
     ]
     if before["model"] == now["model"] and before["graphs"] != now["graphs"]:
         differences.append(f"another registry's {job.settings.model}")

@@ -1,19 +1,20 @@
 """How far a job is, and how long the rest will take."""
 
-import copy
-import threading
+import pickle
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator
+from compression import zstd
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import batched
 
-from cnnreg.errors import CnnregError
-from cnnreg.service.batch.shards import Shard, is_shard
-from cnnreg.service.batch.sources import File, Source
+from cnnreg.service.batch.shards import is_shard
+from cnnreg.service.batch.sources import File
+from cnnreg.service.batch.streams import in_background
 
-_SECONDS_BEFORE_COUNTING = 1.0
-_REST_PER_SECOND_OF_COUNTING = 9
+_BATCH_FILES = 512
+_PLACE_BYTES, _PLACES = 2**11, 2**14  # 32 MiB of compressed listing, which is about two million files
+_FILES_AT_FULL_SPEED = 20_000  # ahead of the job; beyond them the listing serves only the estimate
+_REST_PER_SECOND_OF_LISTING = 9  # seconds
 
 
 @dataclass
@@ -25,11 +26,26 @@ class Progress:
     resumed: int = 0  # by earlier runs of this job
     resumed_errors: int = 0
     kept: int = 0  # from the output that it revises
-    total: int | None = None  # unknown at first, and estimated for shards
+    listed: tuple[int, int] | None = None  # images and bytes of shards, once the listing has ended
+    shard_images: int = 0  # in the finished shards,
+    shard_bytes: int = 0  # and their size
     started: float = field(default_factory=time.monotonic)
 
     def add(self, rows: int, errors: int) -> None:
         self.scored, self.errors = self.scored + rows, self.errors + errors
+
+    def add_shard(self, images: int, size: int) -> None:
+        self.shard_images, self.shard_bytes = self.shard_images + images, self.shard_bytes + size
+
+    @property
+    def total(self) -> int | None:
+        """Unknown at first. The finished shards stand for all."""
+        if self.listed is None:
+            return None
+        images, size = self.listed
+        if size and not self.shard_bytes:
+            return None
+        return images + (size and round(size * self.shard_images / self.shard_bytes))
 
     @property
     def done(self) -> int:
@@ -45,50 +61,44 @@ class Progress:
 
     @property
     def seconds_left(self) -> float | None:
-        if self.total is None or not self.scored:
+        if (total := self.total) is None or not self.scored:
             return None
-        return max(0, self.total - self.done) / self.rate
+        return max(0, total - self.done) / self.rate
 
 
-@contextmanager
-def counting(source: Source, column: str | None, progress: Progress) -> Iterator[None]:
-    """Find the total by a second listing, at a pace that leaves the interpreter to the scoring."""
-    unwanted = threading.Event()
+def listed_ahead(files: Iterable[File], progress: Progress) -> Generator[File]:
+    """The same files, listed by a thread that runs ahead of the job and so finds the total early."""
+    taken = 0
 
-    def rest(since: float) -> float:
-        if unwanted.wait((time.thread_time() - since) * _REST_PER_SECOND_OF_COUNTING):
-            raise CnnregError("the count is no longer wanted")
-        return time.thread_time()
+    def packed() -> Generator[bytes]:
+        count = images = shard_bytes = 0
+        since = time.thread_time()
+        for batch in _batches(files):
+            sizes = [file.stat.size for file in batch[-1:] if file.stat and is_shard(file.path)]
+            count, images, shard_bytes = (
+                count + len(batch),
+                images + len(batch) - len(sizes),
+                shard_bytes + sum(sizes),
+            )
+            yield zstd.compress(pickle.dumps(batch), level=1)
+            if count - taken > _FILES_AT_FULL_SPEED:  # leave the interpreter to the scoring
+                time.sleep((time.thread_time() - since) * _REST_PER_SECOND_OF_LISTING)
+            since = time.thread_time()
+        progress.listed = images, shard_bytes
 
-    def count_members(file: File) -> int:
-        members, rested = 0, time.thread_time()
-        with suppress(CnnregError):
-            for batch in batched((name for name, _ in Shard(file.path, column)), 256, strict=False):
-                members, rested = members + len(batch), rest(rested)
-        return members
+    with closing(in_background(packed(), _PLACES, lambda batch: len(batch) // _PLACE_BYTES)) as batches:
+        for batch in batches:
+            unpacked: list[File] = pickle.loads(zstd.decompress(batch))
+            taken += len(unpacked)
+            yield from unpacked
 
-    def count() -> None:
-        total, images_per_byte, rested = 0.0, dict[str, float](), time.thread_time()
-        with suppress(CnnregError):  # the job's own listing reports any fault
-            for files in batched(copy.copy(source), 256, strict=False):
-                for file in files:
-                    if not (is_shard(file.path) and file.stat and file.stat.size):
-                        total += 1
-                        continue
-                    kind = file.path.rpartition(".")[2]  # the first shard stands for all of its kind
-                    if kind not in images_per_byte:
-                        images_per_byte[kind] = count_members(file) / file.stat.size
-                        rested = time.thread_time()
-                    total += images_per_byte[kind] * file.stat.size
-                rested = rest(rested)
-            progress.total = round(total)
 
-    counter = threading.Timer(_SECONDS_BEFORE_COUNTING, count)
-    counter.daemon = True
-    counter.start()
-    try:
-        yield
-    finally:
-        counter.cancel()
-        unwanted.set()
-        counter.join(timeout=2)
+def _batches(files: Iterable[File]) -> Iterator[list[File]]:
+    """A shard ends its batch, as it is work enough to start on."""
+    batch: list[File] = []
+    for file in files:
+        batch.append(file)
+        if len(batch) == _BATCH_FILES or is_shard(file.path):
+            yield batch
+            batch = []
+    yield batch

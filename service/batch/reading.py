@@ -2,14 +2,17 @@
 
 import math
 import posixpath
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from cnnreg.datasets.parquet import Cells
+from cnnreg.datasets.samples import as_text
 from cnnreg.errors import InputError, UnavailableError
 from cnnreg.images import MAX_BYTES
 from cnnreg.service.batch.shards import Shard, is_shard
-from cnnreg.service.batch.sources import File, as_text
-from cnnreg.service.batch.storage import S3, TooLongError, store_for
+from cnnreg.service.batch.sources import File
+from cnnreg.service.batch.storage import S3, TooLongError
+from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead, in_background
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.requests.local import CHUNK_BYTES, Chunk, chunked
@@ -25,6 +28,7 @@ class Origin(NamedTuple):
     stamp: str | None
     shard: str | None = None
     member: int | None = None
+    cells: Cells = ()  # in the columns to keep
 
 
 class Place(NamedTuple):
@@ -39,12 +43,15 @@ Item = tuple[Origin, bytes | InputError]
 _Group = list[tuple[File, int]]  # files for one thread, each with its room in bytes
 
 
-def read(units: Iterable[Unit], column: str | None, chunk_size: int) -> Generator[Chunk[Place]]:
+def read(
+    units: Iterable[Unit], column: str | None, keep: Sequence[str], chunk_size: int
+) -> Generator[Chunk[Place]]:
     """The images that each unit still lacks."""
 
     def chunks() -> Generator[Chunk[Place]]:
         for unit in units:
-            shard = Shard(path, column) if is_shard(path := unit.files[0].path) else None
+            path, listed_cells = unit.files[0].path, unit.files[0].cells
+            shard = Shard(path, column, () if listed_cells else keep) if is_shard(path) else None
             for origins, contents in chunked(
                 _read_shard(shard, unit) if shard else _read_run(unit), chunk_size
             ):
@@ -107,7 +114,7 @@ def _read_file(file: File, longest: int = MAX_BYTES) -> Item:
         content, stamp = error, None
     if stamp is None:
         _check_still_mounted(file)
-    return Origin(file.name, stamp or (file.stat and file.stat.stamp)), content
+    return Origin(file.name, stamp or (file.stat and file.stat.stamp), cells=file.cells), content
 
 
 def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
@@ -118,7 +125,9 @@ def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
             if unit.members is None or number in unit.members:
                 to_skip -= 1
                 if to_skip < 0:
-                    origin = Origin(f"{file.name}::{as_text(name)}", stamp, file.name, number)
+                    origin = Origin(
+                        f"{file.name}::{as_text(name)}", stamp, file.name, number, file.cells or shard.cells
+                    )
                     try:
                         yield origin, read_member()
                     except InputError as error:
@@ -127,7 +136,7 @@ def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
     except InputError as error:
         _check_still_mounted(file)
         if to_skip <= 0:
-            yield Origin(file.name, stamp, file.name, number), error
+            yield Origin(file.name, stamp, file.name, number, file.cells), error
 
 
 def _check_still_mounted(file: File) -> None:

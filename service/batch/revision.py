@@ -7,14 +7,17 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, chain
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 
+from cnnreg.datasets.parquet import Cells
 from cnnreg.errors import ConflictError, InputError
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import File
-from cnnreg.service.batch.storage import S3, store_for
+from cnnreg.service.batch.storage import S3
+from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead
 from cnnreg.service.batch.units import Wanted
 
@@ -24,7 +27,7 @@ LOSS_SHARE, LOSS_AT_LEAST, LOSS_AT_MOST = 0.1, 5, 1000
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (file, member, stamp, failed, unreadable, content, PRIMARY KEY (file, member));
-    CREATE TABLE sequence (file);  -- the files of the new output, in order
+    CREATE TABLE sequence (file, cells);  -- the files of the new output, in order, with a list's kept cells
     CREATE TABLE replaced AS SELECT * FROM rows;  -- the old rows of the files that are scored again whole
     CREATE INDEX replaced_by_file ON replaced (file);
     CREATE TABLE paths (file PRIMARY KEY, path);  -- of those files
@@ -32,15 +35,22 @@ _TABLES = """
 
 
 class Revision:
-    def __init__(self, old: Iterable[pa.Table], *, update: bool, retry_errors: bool) -> None:
-        self._update, self._retry_errors = update, retry_errors
+    def __init__(
+        self, old: Iterable[pa.Table], kept: Sequence[str], *, update: bool, retry_errors: bool
+    ) -> None:
+        self._kept, self._update, self._retry_errors = kept, update, retry_errors
         self._in_unlisted_folders = 0  # files with good rows
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_TABLES)
         for table in old:
-            rows = self._store(table)
+            rows = table.to_pylist()
+            self._store(rows)
             if not update:  # then the output keeps its files, whatever the source now holds
-                self._append(row[0] for row in rows if row[1] == 0)
+                self._append(
+                    (row["shard"], ()) if row["shard"] else (row["source"], tuple(row[name] for name in kept))
+                    for row in rows
+                    if not row["member"]
+                )
         (self._good_rows,) = self._database.execute("SELECT count(*) FROM rows WHERE NOT failed").fetchone()
 
     def close(self) -> None:
@@ -50,7 +60,7 @@ class Revision:
         """The files to score."""
         for batch in batched(files, 1024, strict=False):
             if self._update:
-                self._append([name for file in batch for name in self._names(file, progress)])
+                self._append([(name, file.cells) for file in batch for name in self._names(file, progress)])
             else:
                 batch = tuple(self._failing(batch, progress))
             for file, stamp in zip(batch, _stamps(batch), strict=True):
@@ -60,7 +70,7 @@ class Revision:
     def add(self, new: Iterable[pa.Table]) -> int:
         """Take in the new rows. Returns how many files keep their old rows, as they can't be read."""
         for table in new:
-            self._store(table)
+            self._store(table.to_pylist())
         query = """
             SELECT file, path, stamp FROM paths JOIN rows USING (file)
             WHERE file IN (SELECT file FROM replaced WHERE NOT failed) GROUP BY file HAVING min(failed)
@@ -99,10 +109,15 @@ class Revision:
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """The rows of the new output. Call `add` first."""
         merged = self._database.execute(
-            "SELECT content FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
+            "SELECT content, cells FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
         )
         for batch in batched(merged, 512, strict=False):
-            yield pa.Table.from_pylist([msgspec.msgpack.decode(content) for (content,) in batch], schema)
+            yield pa.Table.from_pylist([self._row(*stored) for stored in batch], schema)
+
+    def _row(self, content: bytes, cells: bytes | None) -> dict[str, Any]:
+        """With the cells that the list has now, which may have changed though the image has not."""
+        row: dict[str, Any] = msgspec.msgpack.decode(content)
+        return row | dict(zip(self._kept, msgspec.msgpack.decode(cells), strict=True)) if cells else row
 
     def count_dropped(self) -> int:
         query = "SELECT count(*) FROM rows WHERE file NOT IN (SELECT file FROM sequence)"
@@ -150,7 +165,7 @@ class Revision:
         failed = self._database.execute("SELECT member FROM rows WHERE file = ? AND failed", [file.name])
         return frozenset(member for (member,) in failed)
 
-    def _store(self, table: pa.Table) -> list[tuple[str, int, str | None, bool, bool, bytes]]:
+    def _store(self, table: Iterable[dict[str, Any]]) -> None:
         rows = [
             (
                 row["shard"] or row["source"],
@@ -160,7 +175,7 @@ class Revision:
                 row["source"] == row["shard"],  # the error is the shard's own, so it may hold more images
                 msgspec.msgpack.encode(row),
             )
-            for row in table.to_pylist()
+            for row in table
         ]
         # A shard that vanishes while its failures are retried reports that in its first member's place.
         query = """
@@ -168,10 +183,10 @@ class Revision:
             WHERE NOT EXISTS (SELECT 1 FROM rows WHERE file = ?1 AND member = ?2 AND NOT failed)
         """
         self._database.executemany(query, rows)
-        return rows
 
-    def _append(self, names: Iterable[str]) -> None:
-        self._database.executemany("INSERT INTO sequence VALUES (?)", zip(names))
+    def _append(self, files: Iterable[tuple[str, Cells]]) -> None:
+        rows = ((name, msgspec.msgpack.encode(cells) if cells else None) for name, cells in files)
+        self._database.executemany("INSERT INTO sequence VALUES (?, ?)", rows)
 
 
 def _can_read(path: str) -> bool:

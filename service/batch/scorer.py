@@ -52,7 +52,8 @@ class Assignment:
     @property
     def schema(self) -> pa.Schema:
         vectors = [name for name in rows.VECTORS if getattr(self.settings, name)]
-        return rows.schema(vectors, untrained=not all(version.manifest.trained for version in self.versions))
+        untrained = not all(version.manifest.trained for version in self.versions)
+        return rows.schema(vectors, untrained, self.settings.kept_names)
 
     @property
     def operation(self) -> Classify:
@@ -74,8 +75,8 @@ class Scorer:
     def __init__(self, assignment: Assignment, submit: Submit, window: int) -> None:
         settings, labels = assignment.settings, assignment.versions[0].manifest.labels
         self._column, self._parts, self._schema = settings.column, assignment.parts, assignment.schema
-        self._submit, self._window = submit, window
-        self._maker = rows.TableMaker(self._schema, settings.model, settings.tta, labels)
+        self._keep, self._submit, self._window = settings.keep, submit, window
+        self._maker = rows.TableMaker(self._schema, settings.model, settings.tta, labels, settings.kept_names)
         self._part_seconds = FIRST_PART_SECONDS
 
     @classmethod
@@ -88,7 +89,7 @@ class Scorer:
         """Each part once it is stored. All units share one stream, so the engine never runs dry between."""
         writes: deque[Future[Part]] = deque()
         with (
-            closing(read(units, self._column, chunk_size(self._window))) as chunks,
+            closing(read(units, self._column, self._keep, chunk_size(self._window))) as chunks,
             closing(stream(self._submit, self._window, chunks)) as results,
             ThreadPoolExecutor(1) as writer,
         ):

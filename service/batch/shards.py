@@ -1,43 +1,46 @@
-"""Files that hold many images: tar, zip and Parquet, read in place."""
+"""Files that hold many images: tar, zip and Parquet, read in place, and arrays of pixels."""
 
 import tarfile
 import zipfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from cnnreg.errors import CnnregError, InputError, UnavailableError, UsageError, listing
+from cnnreg.datasets.arrays import ARRAY_SUFFIXES, reader_of
+from cnnreg.datasets.parquet import Cells, ImageTable
+from cnnreg.datasets.webdataset import StrictHeader
+from cnnreg.errors import CnnregError, InputError, UnavailableError
 from cnnreg.images import has_image_extension, is_junk
 from cnnreg.images.limits import check_length
 from cnnreg.service.batch import tar
-from cnnreg.service.batch.storage import LargeFile, describe, store_for
+from cnnreg.service.batch.storage import S3, LargeFile, describe
+from cnnreg.service.batch.stores import store_for
 from cnnreg.tables import SHARD_SUFFIXES
 
-_IMAGE_COLUMNS = ("image.bytes", "image", "img.bytes", "img", "jpg", "bytes", "content", "data")
-_NAME_COLUMNS = ("path", "file", "filename", "file_name", "name", "key", "id")
-_BATCH_ROWS, _BATCH_BYTES = 32, 16 * 2**20
+_SUFFIXES = (*SHARD_SUFFIXES, *ARRAY_SUFFIXES)
 
 # A name, and a way to get the content that works until the next member is taken.
 Member = tuple[str, Callable[[], bytes]]
 
 
 def is_shard(name: str) -> bool:
-    return name.lower().endswith(SHARD_SUFFIXES)
+    return name.lower().endswith(_SUFFIXES)
 
 
 class Shard:
     """Its images, in stored order. Damage ends them with an `InputError`."""
 
-    def __init__(self, path: str, column: str | None = None) -> None:
+    def __init__(self, path: str, column: str | None = None, keep: Sequence[str] = ()) -> None:
         self.passed_over = 0
-        self._path, self._column = path, column
+        self.cells: Cells = ()  # the last member's, in the columns to `keep` of a Parquet file
+        self._path, self._column, self._keep = path, column, keep
 
     def __iter__(self) -> Generator[Member]:
         suffix = self._path.lower().rpartition(".")[2]
         members = {"zip": self._zip, "parquet": self._parquet}.get(suffix, self._tar)
+        if self._path.lower().endswith(ARRAY_SUFFIXES):
+            members = self._array
         with store_for(self._path).open(self._path) as file:
             try:
                 yield from members(file)
@@ -65,7 +68,7 @@ class Shard:
         file.seek(offset)
         mode: Any = "r:" if offset else "r:*"
         archive: Any
-        with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictHeader, encoding="utf-8") as archive:
+        with tarfile.open(fileobj=file, mode=mode, tarinfo=StrictHeader, encoding="utf-8") as archive:
             while member := archive.next():
                 archive.members.clear()  # tarfile would keep every header
                 if member.isdir() or not self._wanted(member.name):
@@ -82,54 +85,19 @@ class Shard:
                     yield member.filename, partial(_read, member.file_size, _from_zip, archive, member)
 
     def _parquet(self, file: LargeFile) -> Iterator[Member]:
-        table = pq.ParquetFile(file, buffer_size=16 * 2**20, pre_buffer=False)
-        schema = table.schema_arrow.empty_table().flatten().schema
-        images = self._image_column(schema)
-        if images is None:  # such as the metadata beside WebDataset shards, or another job's scores
+        table = ImageTable(file, self._path, self._column)
+        if table.images is None:  # such as the metadata beside WebDataset shards, or another job's scores
             self.passed_over += 1
             return
-        candidates = (images.removesuffix("bytes") + "path", *_NAME_COLUMNS)
-        names = [name for name in candidates if name in schema.names and name != images][:1]
-        number = 0
-        for batch in table.iter_batches(
-            _batch_rows(table.metadata), columns=[images, *names], use_threads=False
-        ):
-            columns = pa.Table.from_batches([batch]).flatten().to_pydict()
-            for at, content in enumerate(columns[images]):
-                name = columns[names[0]][at] if names else None
-                yield str(number + at if name is None else name), partial(bytes, content or b"")
-            number += len(batch)
+        for name, content, cells in table.rows(self._keep):
+            self.cells = cells
+            yield name, partial(bytes, content)
 
-    def _image_column(self, schema: pa.Schema) -> str | None:
-        kinds = (pa.binary(), pa.large_binary(), pa.binary_view())
-        binary: list[str] = [field.name for field in schema if field.type in kinds]
-        if not binary or (len(binary) == 1 and not self._column):
-            return binary[0] if binary else None
-        wanted = (self._column, f"{self._column}.bytes") if self._column else _IMAGE_COLUMNS
-        for name in wanted:
-            if name in binary:
-                return name
-        raise UsageError(f"{self._path} has bytes in {listing(binary)}; name the images with --column")
-
-
-def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """How many rows to read at once: fewer where they are large."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
-    return int(min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes)))
-
-
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the archive's end, and would lose the rest silently."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(error) from None
+    def _array(self, _: LargeFile) -> Iterator[Member]:
+        if self._path.startswith(S3) or not (read := reader_of(Path(self._path))):
+            raise InputError("arrays of pixels are read only from a disk, under their published names")
+        for row, sample in enumerate(read(Path(self._path))):
+            yield str(row), sample.read
 
 
 def _from_tar(archive: Any, member: tarfile.TarInfo, size: int) -> bytes:

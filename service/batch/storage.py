@@ -13,7 +13,7 @@ import random
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from itertools import takewhile
@@ -63,8 +63,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def search(self, folder: str, pattern: str) -> Callable[[], Iterable[tuple[str, Stat | None]]]:
-        """A function that lists the part of `walk` that a glob may match. Several threads may call it."""
+    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        """The part of `walk` that a glob may match."""
 
     @abstractmethod
     def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
@@ -131,14 +131,6 @@ def glob_levels(pattern: str) -> list[re.Pattern[str]]:
     return [re.compile(glob_translate(part)) for part in takewhile("**".__ne__, pattern.split("/"))]
 
 
-def store_for(path: str) -> Store:
-    if path.startswith("/"):
-        return _disk()
-    if path.startswith(S3):
-        return _bucket()
-    raise InputError("only paths and s3:// addresses can be read")
-
-
 def locate(typed: str) -> str:
     """A path that means the same in every process."""
     if "://" not in typed:
@@ -148,10 +140,13 @@ def locate(typed: str) -> str:
     return S3 + posixpath.normpath(typed.removeprefix(S3))
 
 
-def persistent[Owner: "Store", **Arguments, Result](
+def retrying[Owner: "Store", **Arguments, Result](
     operation: Callable[Concatenate[Owner, str, Arguments], Result],
 ) -> Callable[Concatenate[Owner, str, Arguments], Result]:
-    """Retry a store's operation on a path for about two minutes, unless the fault can't pass."""
+    """Retry a store's operation on a path for about two minutes, unless the fault can't pass.
+
+    It wraps a call for every file, where tenacity's bookkeeping would cost more than the call.
+    """
 
     def retried(owner: Owner, path: str, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         retries = 0
@@ -188,22 +183,6 @@ def in_use(path: str) -> ConflictError:
 def _is_lasting(error: Exception) -> bool:
     refused = isinstance(error, PermissionError | FileNotFoundError | FileExistsError)
     return refused or getattr(error, "errno", None) in _LASTING
-
-
-@functools.cache
-def _disk() -> Store:
-    from cnnreg.service.batch.disk import Disk
-
-    return Disk()
-
-
-@functools.cache
-def _bucket() -> Store:
-    try:
-        from cnnreg.service.batch.bucket import Bucket
-    except ModuleNotFoundError:
-        raise UsageError("s3:// addresses need s3fs: pip install 'cnnreg[s3]'") from None
-    return Bucket()
 
 
 class _Blocks(io.RawIOBase):

@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
 class Unit:
     """A run of image files, or one shard."""
 
-    key: str  # a hash of its names and stamps
+    key: str  # a hash of its names, stamps and kept cells
     files: list[File]
     members: frozenset[int] | None = None
     done: int = 0  # how many of its rows the ledger has
@@ -50,5 +50,7 @@ def cut(listing: Iterable[Wanted]) -> Iterator[Unit]:
 
 
 def _unit(files: list[File], members: frozenset[int] | None = None) -> Unit:
-    identity = msgspec.json.encode([[(file.name, file.stat) for file in files], sorted(members or ())])
+    identity = msgspec.json.encode(
+        [[(file.name, file.stat, *file.cells) for file in files], sorted(members or ())]
+    )
     return Unit(hashlib.sha256(identity).hexdigest()[:24], files, members)

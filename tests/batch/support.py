@@ -90,7 +90,7 @@ def assert_same(actual, expected, *ignored):
 
     def exact(table):
         return [
-            {key: value for key, value in row.items() if key not in ignored}
+            {key: value for key, value in row.items() if key not in (*ignored, "probability")}
             | {"top": [(each["index"], each["label"]) for each in row["top"]]}
             for row in table
         ]

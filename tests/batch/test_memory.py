@@ -23,7 +23,7 @@ def test_large_files_are_not_read_far_ahead(source, monkeypatch):
     Path("list.txt").write_text("\n".join(names))
     tracemalloc.start()
     try:
-        chunks = reading.read(units.cut(map(units.Wanted, Source(source))), None, 64)
+        chunks = reading.read(units.cut(map(units.Wanted, Source(source))), None, (), 64)
         lengths = [len(content) for chunk in chunks for content in chunk.contents]
         _, peak = tracemalloc.get_traced_memory()
     finally:

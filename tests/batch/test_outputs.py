@@ -5,7 +5,7 @@ import pty
 import re
 import subprocess
 import termios
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -56,13 +56,16 @@ def test_a_terminal_gets_a_bar_that_is_redrawn_and_json_stays_on_standard_output
     assert json.loads(done.stdout)["images"] == 60
 
 
-def test_the_total_counts_files_and_estimates_shards(photos, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_BEFORE_COUNTING", 0)
+def test_the_total_counts_files_and_estimates_shards(photos):
     for shard in range(3):
         put(f"photos/{shard}.tar", tar((f"{number}.png", image(0)) for number in range(10)))
     counted = Progress(scored=30)
-    with progress.counting(Source("photos"), None, counted):
-        eventually(lambda: counted.total)
+    with closing(progress.listed_ahead(Source("photos"), counted)) as files:
+        first = next(files)
+        eventually(lambda: counted.listed)
+        assert [first, *files] == list(Source("photos"))
+    assert counted.total is None
+    counted.add_shard(10, Path("photos/0.tar").stat().st_size)
     counted.started -= 1000
     assert counted.total == 90
     assert counted.seconds_left == pytest.approx(2000, rel=0.1)

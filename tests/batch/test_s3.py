@@ -10,7 +10,7 @@ import pytest
 
 from cnnreg.errors import AccessError, ConflictError, NotFoundError, UnavailableError
 from cnnreg.service.batch import bucket as bucket_module
-from cnnreg.service.batch import job, keys, storage, units
+from cnnreg.service.batch import job, storage, stores, units
 from cnnreg.service.batch.sources import Source
 from tests.batch.proxy import Proxy
 from tests.batch.support import (
@@ -34,7 +34,7 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
 @pytest.fixture(autouse=True)
 def _reconnect(s3_server, monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 32)
-    storage._bucket.cache_clear()
+    stores._bucket.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +101,11 @@ def test_lists_globs_and_shards(s3, place, monkeypatch):
         assert_same(rows(), expected, *elsewhere)
 
 
-def test_a_glob_lists_only_where_it_can_match_and_only_once(s3, place, proxy, monkeypatch):
+def test_a_glob_lists_only_where_it_can_match(s3, place, proxy, monkeypatch):
     wanted = ["day-1/best/a.png", "day-1/best/b.png", "day-10/best/c.png"]
     others = [f"{folder}/{number}.png" for folder in ("cat", "day-1/all") for number in range(60)]
     s3.pipe({f"{place}/{name}": b"x" for name in [*wanted, *others, "day-1/best/deep/d.png"]}, batch_size=16)
-    ask = bucket_module.S3FileSystem._call_s3
+    ask = bucket_module.S3FileSystem.call_s3
 
     def in_small_pages(self, method, **options):
         return ask(self, method, **({"MaxKeys": 10} if method == "list_objects_v2" else {}) | options)
@@ -113,16 +113,15 @@ def test_a_glob_lists_only_where_it_can_match_and_only_once(s3, place, proxy, mo
     def listings():
         return sum(count for request, count in proxy.seen.items() if b"list-type" in request)
 
-    monkeypatch.setattr(bucket_module.S3FileSystem, "_call_s3", in_small_pages)
-    source = Source(f"{place}/day-*/best/*.png")
-    for _ in ("to score", "to count"):
-        assert [file.name for file in source] == [f"{place}/{name}" for name in wanted]
+    monkeypatch.setattr(bucket_module.S3FileSystem, "call_s3", in_small_pages)
+    assert [file.name for file in Source(f"{place}/day-*/best/*.png")] == [
+        f"{place}/{name}" for name in wanted
+    ]
     assert listings() == 3  # one finds that the glob is no folder; the whole listing has 13 pages
-
-    monkeypatch.setattr(keys, "KEPT_MATCHES", 15)
-    source = Source(f"{place}/**/*.png")
-    assert len(first := list(source)) == 124
-    assert list(source) == first
+    assert len(list(Source(f"{place}/**/*.png"))) == 124
+    assert [file.name for file in Source(f"{place}/cat/{{8..10}}.png")] == [
+        f"{place}/cat/{n}.png" for n in (8, 9, 10)
+    ]
 
 
 def test_a_folder_of_parts_is_resumed_and_replaced(s3, place):
@@ -158,7 +157,7 @@ def test_a_live_job_keeps_its_output_and_a_killed_one_gives_it_up(s3, place, mon
 def test_of_jobs_that_race_for_an_abandoned_lease_one_wins(s3, place, monkeypatch):
     monkeypatch.setattr(bucket_module, "LEASE_SECONDS", 1.0)
     s3.pipe(f"{place}/lock", b"a dead job")
-    store, everyone_tried, winners = storage.store_for(place), threading.Barrier(8), []
+    store, everyone_tried, winners = stores.store_for(place), threading.Barrier(8), []
 
     def race():
         with contextlib.ExitStack() as stack:
@@ -215,6 +214,6 @@ def test_a_missing_bucket_and_wrong_credentials_are_named(place, photos, monkeyp
     with pytest.raises(NotFoundError, match="no bucket absent"):
         score(output="s3://absent/out.csv")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    storage._bucket.cache_clear()
+    stores._bucket.cache_clear()
     with pytest.raises(AccessError, match="check your AWS credentials"):
         score(f"{place}/photos")

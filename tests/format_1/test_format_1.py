@@ -74,6 +74,16 @@ def test_a_job_that_stopped_inside_a_shard_resumes(unpack):
     assert_holds(rows("stopped.parquet"), rows("out.parquet"), tolerance=1e-4)
 
 
+def test_old_rows_gain_the_flat_columns_and_need_no_options(unpack):
+    unpack("scoring")
+    source = Path("photos").resolve()
+    assert answer("score", "tiny", source, "-o", "out/", "--update", expect=SOME_ROWS_FAILED)["scored"] == 0
+    score("stopped.parquet")
+    for row in rows("out/") + rows("stopped.parquet"):
+        best = row["top"][0] if row["top"] else {}
+        assert (row["label"], row["probability"]) == (best.get("label"), best.get("probability"))
+
+
 def test_a_pulled_folder_is_imported_and_answers_as_it_did(unpack):
     unpack("pulled")
     assert cnnreg("import", "pulled").stdout.strip() == "tiny:1"

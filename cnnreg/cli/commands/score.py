@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from cnnreg.cli.options import (
     device_option,
@@ -27,6 +28,9 @@ from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, printable, remark
 @top_option
 @option("--probabilities", is_flag=True, help="Add the probability of every class.")
 @option("--features", is_flag=True, help="Add the penultimate features.")
+@option(
+    "--keep", multiple=True, metavar="COLUMN", help="Carry a column of the list into the output. Repeatable."
+)
 @option("--overwrite", is_flag=True, help="Replace a finished output.")
 @option("--update", is_flag=True, help="Score new and changed files, and drop the rows of deleted ones.")
 @option("--retry-errors", is_flag=True, help="Score the images that failed again.")
@@ -45,14 +49,17 @@ from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, printable, remark
 def score(location: str | None, as_json: bool, **arguments: Any) -> None:
     """Classify many images into one table.
 
-    SOURCE is a folder, a quoted glob, a text or CSV list of paths, or a tar, zip or Parquet shard. It and
-    the output may be on S3. If the job stops for any reason, the same command carries it on.
+    SOURCE is a folder, a quoted glob or brace range, a list of paths or ids, or a tar, zip or Parquet shard.
+    It and the output may be on S3. If the job stops for any reason, the same command carries it on.
+    --update and --retry-errors take the options that you leave out from the first run.
     """
     from cnnreg.cli.models import open_registry_with
     from cnnreg.service.batch import job
     from cnnreg.service.batch.display import Display, summarize
     from cnnreg.service.batch.planning import Request
 
+    if click.get_current_context().get_parameter_source("top") is ParameterSource.DEFAULT:
+        del arguments["top"]
     request = Request(**arguments)
     registry = open_registry_with(location, request.reference)
     with Display(sys.stderr) as display:
