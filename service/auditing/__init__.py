@@ -1,0 +1,9 @@
+"""Finding what is wrong with a data set before training on it.
+
+`run` reads the images and their features, `labels` and `copies` judge them, and `report` writes the results.
+"""
+
+from cnnreg.service.auditing.findings import Audit, Summary
+from cnnreg.service.auditing.run import audit
+
+__all__ = ["Audit", "Summary", "audit"]
