@@ -97,6 +97,8 @@ class Table:
             if column is None and images and _is_row(lines[at], separator, images[0]):
                 continue
             if len(cells) > 1 and images and column not in images and _heads(cells, lines[first], separator):
+                if any(find_column(_split(line, separator), _PATH_COLUMNS) in images for line in lines[:at]):
+                    continue  # a row of units or notes, below the header
                 column = images[0]
             if column is not None:
                 self.header, self._separator = cells, separator if len(cells) > 1 else None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cnnreg.datasets.arrays import is_pixel_table, read_pixel_table
-from cnnreg.datasets.columns import Columns
+from cnnreg.datasets.columns import Classes, Columns
 from cnnreg.datasets.finding import ImageFinder, lead_to_files
 from cnnreg.datasets.folders import labelled_by_file_name
 from cnnreg.datasets.names import class_of, is_container, split_in
@@ -39,10 +39,10 @@ def read_table(path: Path, finder: ImageFinder, split: str, remark: Remark) -> l
         raise
     labels = classes.labels if classes else [[] for _ in rows]
     sources = _locate(path, rows, splits, [each[0] if each else "" for each in labels], finder)
-    if classes:
-        _check_blanks(path, rows, labels, splits)
     if not any(splits) and not split_in(path.stem):
         splits = _splits_of_folders(sources, finder.root)
+    if classes:
+        _check_blanks(path, rows, classes, splits)
     numbers = classes.numbers if classes else {}
     return [
         Sample(
@@ -103,15 +103,12 @@ def _splits_of_folders(sources: Sequence[str], root: Path) -> list[str]:
     return [splits[top] for top in tops] if len(set(splits.values()) - {""}) > 1 else [""] * len(sources)
 
 
-def _check_blanks(
-    path: Path, rows: Sequence[Row], labels: Sequence[list[str]], splits: Sequence[str]
-) -> None:
-    """Refuse a forgotten class. A split without any, and a row of zeros or an empty list, are meant."""
-    labelled = {split for split, each in zip(splits, labels, strict=True) if each}
-    for row, each, split in zip(rows, labels, splits, strict=True):
-        meant = any(cell in ("0", "0.0", "[]") or cell.lower() == "false" for cell in row.cells if not each)
-        if not each and split in labelled and not meant:
-            raise InputError(f"{path}, line {row.line} has no class; fill it in or remove it")
+def _check_blanks(path: Path, rows: Sequence[Row], classes: Classes, splits: Sequence[str]) -> None:
+    """Refuse a forgotten class. In a split that has none at all, they are withheld."""
+    labelled = {split for split, each in zip(splits, classes.labels, strict=True) if each}
+    for at in classes.blanks:
+        if splits[at] in labelled:
+            raise InputError(f"{path}, line {rows[at].line} has no class; fill it in or remove it")
 
 
 def _locate(

@@ -9,6 +9,7 @@ from cnnreg.datasets.samples import Sample
 from cnnreg.errors import InputError, listing
 
 _WHOLE_NUMBER = re.compile(r"0*([0-9]{1,9})(?:[.,]0{1,2})?")
+_SCIENTIFIC = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0[0-8]")
 # WordNet's names that would otherwise lead to a namesake among ImageNet's classes, or to none.
 _NAMESAKES = {
     "Cardigan": ("n02113186", "n02963159"),
@@ -104,11 +105,13 @@ def _indices(pairs: Iterable[tuple[str, int]]) -> dict[str, list[int]]:
 def class_key(label: str) -> str:
     """Ignore what file systems and spreadsheets change: case, accents' encoding, underscores, "07", "7.0"."""
     key = _spaced(unicodedata.normalize("NFKC", label).casefold()).rstrip(".")
-    return number[1] if (number := _WHOLE_NUMBER.fullmatch(key)) else key
+    return key if (number := whole_number(key)) is None else str(number)
 
 
 def whole_number(text: str) -> int | None:
-    """Of "7", "007" or "7.0"."""
+    """Of "7", "007", "7.0" or, as NumPy saves it, "7.000e+00"."""
+    if _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
     return int(number[1]) if (number := _WHOLE_NUMBER.fullmatch(text)) else None
 
 

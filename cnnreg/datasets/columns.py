@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from cnnreg.datasets.classes import whole_number
@@ -18,7 +19,7 @@ CLASS_COLUMNS = (
 )
 _NAME_COLUMNS = ("class", "label", "classname", "labelname", "category", "categoryname", "labels")
 _NUMBER_COLUMNS = ("classid", "classindex", "classidx", "labelid", "categoryid", "label", "class", "target")
-_NOT_CLASSES = frozenset({"", "unnamed", "index", "id", "text", "caption", "description", "prompt"})
+_NOT_CLASSES = frozenset({"unnamed", "index", "text", "caption", "description", "prompt"})
 # A true cell under one of these headings puts the row in the first split, and a false one in the second.
 _FLAGS = {
     **dict.fromkeys(("isvalid", "isval", "isvalidation", "valid", "val", "validation"), ("val", "train")),
@@ -26,17 +27,18 @@ _FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimage", "train"), ("train", "test")),
 }
 _HINTS_OF_SPLITS = frozenset({"fold", "kfold", "cvfold", "partition", "subset", "set", "splitid"})
-_TRUTH = {
-    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "1,00", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "0,00", "false", "no", ""), False),
-}
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False, "": False}
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
+_MISSING_NUMBER = re.compile(r"nan|n/?a|null|none|-?inf|[-?]", re.IGNORECASE)
 _QUOTED_OR_BARE = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,'"]+)""")
 _BOX_EDGES = 4
+_STRAY_SHARE = 0.1  # of the cells; with more that are neither 1 nor 0, the columns are something else
 
 
 class Classes(NamedTuple):
     labels: list[list[str]]  # for each row: one, none, or several that contradict each other
     numbers: dict[str, int]  # by label, where another column states them
+    blanks: Sequence[int] = ()  # rows whose cell is empty, unlike a row of zeros or an empty list
 
 
 class UnclearClassError(InputError):
@@ -73,8 +75,8 @@ class Columns:
         values = set(cells)
         # Without "is", a column "train" of ones and zeros may be a class beside "bus" and "car".
         flag = title in _FLAGS and (has_class_column or title.startswith("is"))
-        if flag and all(value.lower() in _TRUTH for value in values):
-            return [_FLAGS[title][not _TRUTH[cell.lower()]] for cell in cells]
+        if flag and all(_truth(value) is not None for value in values):
+            return [_FLAGS[title][not _truth(cell)] for cell in cells]
         if title != "split" and len(values) > 10:
             return None
         splits = {value: split_in(value) for value in values}
@@ -87,15 +89,15 @@ class Columns:
 
     def classes(self) -> Classes | None:
         """None if no column holds classes."""
-        if (at := find_column(self._header, CLASS_COLUMNS)) is not None and not self._is_one_hot():
-            return self._from_column(at)
-        candidates = [
-            at
-            for at, title in enumerate(self._header)
-            if any(self._cells[at]) or title
-            if not self._headed or heading(title) not in _NOT_CLASSES or _is_foreign(title)
-        ]
-        if len(candidates) > 1 and self._headed and all(map(self._is_flags, candidates)):
+        flags = [at for at, title in enumerate(self._header) if title and self._is_flags(at)]
+        # A heading such as "label" or "target" may itself be a class among the flags.
+        named = find_column(self._header, CLASS_COLUMNS)
+        if named in (None, *flags) and 2 * len(flags) > len(self._header) and self._is_one_hot(flags):
+            return self._from_flags(flags)
+        if named is not None:
+            return self._from_column(named)
+        candidates = [at for at in range(len(self._cells)) if self._may_be_class(at)]
+        if len(candidates) > 1 and self._headed and self._are_mostly_flags(candidates):
             return self._from_flags(candidates)
         candidates = [at for at in candidates if any(self._cells[at])]
         if not self._headed and len(candidates) == 1 + _BOX_EDGES:  # Tiny ImageNet's class, then a box
@@ -109,20 +111,38 @@ class Columns:
         return self._from_column(candidates[0]) if candidates else None
 
     def _is_flags(self, at: int) -> bool:
-        return all(value.lower() in _TRUTH for value in set(self._cells[at]))
+        return all(_truth(value) is not None for value in set(self._cells[at]))
 
-    def _is_one_hot(self) -> bool:
-        """Whether a heading such as "label" or "target" is itself a class, among other flags."""
-        if len(self._cells) < 2 or not all(map(self._is_flags, range(len(self._cells)))):
-            return False
-        return all(sum(_TRUTH[cell.lower()] for cell in row) == 1 for row in zip(*self._cells, strict=True))
+    def _is_one_hot(self, flags: Sequence[int]) -> bool:
+        rows = zip(*(self._cells[at] for at in flags), strict=True)
+        return len(flags) > 1 and all(sum(bool(_truth(cell)) for cell in row) == 1 for row in rows)
+
+    def _are_mostly_flags(self, columns: Sequence[int]) -> bool:
+        """Raises InputError for a stray cell among them."""
+        strays = [
+            (row, at) for at in columns for row, cell in enumerate(self._cells[at]) if _truth(cell) is None
+        ]
+        if 0 < len(strays) <= _STRAY_SHARE * len(columns) * len(self._cells[0]):
+            row, at = min(strays)
+            raise UnclearClassError(
+                f"{self._where(row)} has {self._cells[at][row]!r} under {self._header[at]!r}; "
+                "a column for each class holds only 1 and 0"
+            )
+        return not strays
+
+    def _may_be_class(self, at: int) -> bool:
+        title, cells = self._header[at], self._cells[at]
+        if not self._headed:
+            return any(cells)
+        if heading(title) == "id":  # of an individual, such as a whale, if it repeats
+            return len(self._cells) == 1 and len(set(cells)) < len(cells)
+        return bool(title) and heading(title) not in _NOT_CLASSES
 
     def _from_flags(self, columns: Sequence[int]) -> Classes:
         names = [class_of(self._header[at]) for at in columns]
         rows = zip(*(self._cells[at] for at in columns), strict=True)
         labels = [
-            [name for name, cell in zip(names, row, strict=True) if name and _TRUTH[cell.lower()]]
-            for row in rows
+            [name for name, cell in zip(names, row, strict=True) if name and _truth(cell)] for row in rows
         ]
         return Classes(labels, {})
 
@@ -138,8 +158,15 @@ class Columns:
                 cells = self._cells[name_column]
                 numbers = {name: whole_number(number) or 0 for name, number in pairs}
         tags = heading(self._header[at]) == "tags"
-        labels = {cell: _labels_in(cell, tags) for cell in set(cells)}
-        return Classes([labels[cell] for cell in cells], numbers)
+        values = set(cells)
+        missing = {value for value in values if not value or _SPREADSHEET_ERROR.fullmatch(value)}
+        if _are_numbers(
+            rest := [value for value in values - missing if not _MISSING_NUMBER.fullmatch(value)]
+        ):
+            missing = values - set(rest)
+        labels = {cell: [] if cell in missing else _labels_in(cell, tags) for cell in values}
+        blanks = [row for row, cell in enumerate(cells) if cell in missing]
+        return Classes([labels[cell] for cell in cells], numbers, blanks)
 
     def _first_of(self, titles: Sequence[str], numeric: bool) -> int | None:
         header = [
@@ -149,16 +176,18 @@ class Columns:
         return find_column(header, titles)
 
 
+@lru_cache(64)
+def _truth(cell: str) -> bool | None:
+    """None for a cell that is neither true nor false, 1 nor 0."""
+    number = whole_number(cell)
+    return bool(number) if number in (0, 1) else _TRUTH.get(cell.lower())
+
+
 def _are_numbers(cells: Sequence[str]) -> bool:
     return all(whole_number(value) is not None for value in set(cells))
-
-
-def _is_foreign(title: str) -> bool:
-    """Whether a heading has no Latin letters, yet isn't blank."""
-    return bool(title) and not heading(title)
 
 
 def _labels_in(cell: str, tags: bool) -> list[str]:
     if cell.startswith("[") and cell.endswith("]"):  # a list, as JSON or pandas writes it
         return ["".join(found) for found in _QUOTED_OR_BARE.findall(cell[1:-1])]
-    return cell.split() if tags else [cell] if cell else []
+    return cell.split() if tags else [cell]

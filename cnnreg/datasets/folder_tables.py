@@ -92,7 +92,7 @@ class FolderTables:
                 case UnclearClassError():  # metadata.csv may describe images that lie in class folders
                     stops = main or bool(split)
                 case _:
-                    stops = main or bool(split) or self._lists_images(file)
+                    stops = main or (bool(split) and file.suffix == ".csv") or self._lists_images(file)
             if stops:
                 raise
             if file.suffix != ".txt" or split:

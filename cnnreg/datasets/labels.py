@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ _NAME_COLUMNS = (
     *("name", "classname", "labelname", "categoryname", "displayname", "signname", "names"),
     *("label", "class", "category", "labels", "classes", "species", "description"),
 )
-_NUMBER = r"""["']?(?P<number>[0-9]{1,7})(?:\.0+)?["']?"""
+_NUMBER = r"""["']?(?P<number>[0-9](?:\.[0-9]+)?[eE]\+0[0-6]|[0-9]{1,7}(?:\.0+)?)["']?"""
 _MARK = r"(?P<mark>\s*[,;:|=\t]\s*|[.)]\s+|\s+-\s+)"
 _NUMBERED_LINES = (
     re.compile(rf"\{{?\s*{_NUMBER}(?:{_MARK}|\s+|(?<=[0-9]{{3}})\.)(?P<name>\S.*?)[,}}]?"),
@@ -59,7 +60,8 @@ def read_class_names(path: Path) -> ClassNames:
         raise InputError(f"{path} can't be read: save it as UTF-8") from None
     except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
         raise InputError(f"{path} can't be read: {' '.join(str(error).split())}") from None
-    return ClassNames(told_apart(found.by_number), found.numbered)
+    names = {at: unicodedata.normalize("NFC", " ".join(name.split())) for at, name in found.by_number.items()}
+    return ClassNames(told_apart(names), found.numbered)
 
 
 def told_apart(names: Mapping[int, str]) -> dict[int, str]:
@@ -89,9 +91,9 @@ def _from_document(document: Any, path: Path) -> ClassNames:
         if isinstance(document.get("pretrained_cfg"), dict):
             return _from_document(document["pretrained_cfg"], path)
         if all(map(_is_number, document)):
-            return _numbered(((int(number), _text(name)) for number, name in document.items()), path)
+            return _numbered(((_number(number), _text(name)) for number, name in document.items()), path)
         if all(map(_is_number, document.values())):
-            return _numbered(((int(number), str(name)) for name, number in document.items()), path)
+            return _numbered(((_number(number), str(name)) for name, number in document.items()), path)
         raise InputError(
             f"{path} names no classes: it needs a list of names, or a numbering such as id2label"
         )
@@ -138,9 +140,7 @@ def _from_table(header: list[str], rows: list[list[str]], path: Path) -> ClassNa
     if names is None or any(map(_is_number, header)):
         return None
     if numbers is not None:
-        return _numbered(
-            zip((int(float(cell)) for cell in columns[numbers]), columns[names], strict=True), path
-        )
+        return _numbered(zip((_number(cell) for cell in columns[numbers]), columns[names], strict=True), path)
     if find_column(header, _NUMBER_COLUMNS) not in (None, names) and any(map(_is_number, columns[0])):
         raise InputError(f"{path} numbers only some of its classes; number all of them, or none")
     return _in_order(columns[names])
@@ -151,7 +151,10 @@ def _from_numbered_lines(
 ) -> ClassNames | None:
     """None where the numbers are part of the names, as in "10 cents" or "Type 1"."""
     found = [match for match in matches if match]
-    numbers, names = [int(match["number"]) for match in found], [_unquoted(match["name"]) for match in found]
+    numbers, names = (
+        [_number(match["number"]) for match in found],
+        [_unquoted(match["name"]) for match in found],
+    )
     if len(found) < max(2, len(lines) / 2) or len(set(names)) < 0.9 * len(names):
         return None
     counts_up = min(numbers) <= 1 and max(numbers) <= 1.1 * len(numbers) + 1
@@ -178,4 +181,8 @@ def _unquoted(name: str) -> str:
 
 
 def _is_number(value: object) -> bool:
-    return bool(re.fullmatch(r"\s*[0-9]{1,7}(\.0+)?\s*", str(value)))
+    return bool(re.fullmatch(_NUMBER, str(value).strip()))
+
+
+def _number(value: object) -> int:
+    return int(float(str(value)))

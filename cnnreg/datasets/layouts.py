@@ -37,6 +37,9 @@ class LayoutReader:
 
     def __init__(self, remark: Remark) -> None:
         self._said, self._remark = set[str](), remark
+        self.faults: list[
+            InputError
+        ] = []  # of tables that were passed over; the cause, if no classes are found
         self._tables = set[Path]()  # that have been read
 
     @cached_property
@@ -81,6 +84,8 @@ class LayoutReader:
     def _read_several(self, paths: Sequence[Path]) -> list[Sample]:
         """Shards, which their names divide if they mention different splits."""
         splits = [split_in(path.name.partition(".")[0]) or split_in(path.parent.name) for path in paths]
+        if any(splits) and not all(splits):
+            self.remark(f"Taking {paths[splits.index('')]} for training images, as its name gives no split")
         return [
             sample
             for path, split in zip(paths, splits, strict=True)
@@ -109,8 +114,7 @@ class LayoutReader:
             listed = [] if labels_of(samples) else tables.read_any_other()
         if listed:
             samples = listed + self._unlisted(folder, listed, tables.finder, in_split)
-        if tables.faults and not labels_of(samples) and not (samples and in_split):
-            raise tables.faults[0]
+        self.faults += tables.faults
         tables.remark_on_unused()
         return samples
 

@@ -40,8 +40,11 @@ def open_dataset(path: Path, remark: Remark = _ignore, *, for_evaluation: bool =
 
 def labelled_samples(path: Path, remark: Remark = _ignore) -> list[Sample]:
     """Every image that has a class, in all splits, whatever contradicts it."""
-    samples = _read(path, remark)
+    reader = LayoutReader(remark)
+    samples = reader.read(_paths(path))
     labelled = [sample for sample in samples if sample.label]
+    if reader.faults and not labelled:
+        raise reader.faults[0]
     if not labelled:
         found = f", though it has {len(samples):,} without a class" * bool(samples)
         raise InputError(f"{path} holds no labelled images{found}; {_LAYOUTS}")
@@ -54,7 +57,8 @@ def labelled_samples(path: Path, remark: Remark = _ignore) -> list[Sample]:
 
 def open_images(path: Path, remark: Remark = _ignore) -> list[Sample]:
     """For work that needs no classes: a data set's training images, or else all its images."""
-    samples = list({(each.source, id(each.member)): each for each in _read(path, remark)}.values())
+    listed = LayoutReader(remark).read(_paths(path))  # with an image once for each of its classes
+    samples = list({(each.source, id(each.member)): each for each in listed}.values())
     if not samples:
         raise InputError(f"{path} holds no images")
     return [sample for sample in samples if sample.split in ("", "train")] or samples
@@ -67,14 +71,14 @@ def data_name(path: Path) -> str:
     return as_text(f"{path.parent.name}/{path.name}" if vague else path.name)
 
 
-def _read(path: Path, remark: Remark) -> list[Sample]:
+def _paths(path: Path) -> list[Path]:
     ranged = "{" in str(path) and not path.exists()
     paths = list(map(Path, expand_braces(str(path)))) if ranged else [path]
     if missing := next((each for each in paths if not each.exists()), None):
         raise NotFoundError(
             f"{missing} does not exist; {'shorten the range' if len(paths) > 1 else _LAYOUTS}"
         )
-    return LayoutReader(remark).read(paths)
+    return paths
 
 
 def _remark_on_tags(samples: Sequence[Sample], remark: Remark) -> None:

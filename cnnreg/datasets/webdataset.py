@@ -16,7 +16,7 @@ from typing import Self
 from braceexpand import braceexpand
 
 from cnnreg.datasets.columns import CLASS_COLUMNS
-from cnnreg.datasets.names import class_of, is_container
+from cnnreg.datasets.names import class_of, is_container, split_in
 from cnnreg.datasets.samples import Sample, Span, as_text
 from cnnreg.datasets.spool import Spool
 from cnnreg.errors import InputError, UsageError, first_line
@@ -101,6 +101,8 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
         labels["txt"] = {}
     stated = {key: label for extension in reversed(labels) for key, label in labels[extension].items()}
     synset = found[0] if (found := _SYNSET.match(path.name)) else ""
+    splits = {name: _split_of(name) for name in images}
+    divided = len(set(splits.values()) - {""}) > 1
     samples, taken = [], set()
     for name in sorted(images, key=lambda name: (_key_and_extension(name)[0], len(name))):
         key, folder = _key_and_extension(name)[0], posixpath.basename(posixpath.dirname(name))
@@ -111,8 +113,21 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
             "" if stated else synset if folder in ("", ".") or is_container(folder) else class_of(folder)
         )
         member_span = partial(spool.holding, images[name])
-        samples.append(Sample(f"{path}::{name}", stated.get(key) or as_text(by_place), member=member_span))
+        samples.append(
+            Sample(
+                f"{path}::{name}",
+                stated.get(key) or as_text(by_place),
+                member=member_span,
+                split=splits[name] if divided else "",
+            )
+        )
     return samples
+
+
+def _split_of(name: str) -> str:
+    return next(
+        (split for folder in name.split("/")[:-1] if is_container(folder) and (split := split_in(folder))), ""
+    )
 
 
 def _key_and_extension(name: str) -> tuple[str, str]:

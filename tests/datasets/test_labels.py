@@ -26,6 +26,7 @@ def read(tmp_path, filename, content):
         ("l.txt", "sea lion 1\nant 0\ncow, dairy 2\n"),
         ("l.txt", "Animals\n\n00 ant\n01 sea lion\n02 cow, dairy\n"),
         ("l.txt", "# outputs\nant\nsea lion\ncow, dairy\n"),
+        ("l.csv", '2.0e+00,"cow, dairy"\n0.0e+00,ant\n1.0e+00,sea\xa0lion\n'),
         ("l.csv", 'ant,0\n"cow, dairy",2\nsea lion,1\n'),
         ("l.csv", 'ClassId,Name\n2,"cow, dairy"\n0,ant\n1,sea lion\n'),
         ("l.csv", "Nr;Tier\n1;ant\n2;sea lion\n3;cow, dairy\n"),

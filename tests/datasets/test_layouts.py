@@ -92,6 +92,24 @@ LAYOUTS = {
         {"train": "myData/0/a.png=Stop myData/1/b.png=Yield"},
         "Naming the classes",
     ),
+    "Kaggle, individuals": (
+        "train/a.jpg train/b.jpg",
+        {"train.csv": "Image,Id\na.jpg,w_1\nb.jpg,w_1\n"},
+        {"train": "train/a.jpg=w_1 train/b.jpg=w_1"},
+        "",
+    ),
+    "one-hot from NumPy, with a note": (
+        "a.jpg b.jpg",
+        {"labels.csv": "file,ant,target,note\na.jpg,1.0e+00,0.0e+00,seen\nb.jpg,0,1,new\n"},
+        {"train": "a.jpg=ant b.jpg=target"},
+        "",
+    ),
+    "class folders beside a log": (
+        "ant/a.jpg bee/b.jpg",
+        {"train.txt": "epoch 1, loss 0.3\nepoch 2, loss 0.2, best\n", "history.csv": "epoch,loss\n1,0.3\n"},
+        {"train": "ant/a.jpg=ant bee/b.jpg=bee"},
+        "",
+    ),
     "Roboflow": (
         "train/a.jpg train/b.jpg train/c.jpg valid/d.jpg",
         {
@@ -312,6 +330,19 @@ def test_a_missing_image_is_never_replaced_by_its_namesake(tmp_path):
         ("a.png", {"_classes.csv": "filename,ant,bee\na.png,1,1\n"}, "1 images have several classes each"),
         ("a.png", {"train.csv": "image_name,tags\na,haze road\n"}, "a.png is both 'haze' and 'road'"),
         ("a.png", {"metadata.jsonl": '{"file_name": "a.png"}\n{'}, "line 2 is not a JSON object"),
+        ("a.png b.png", {"labels.csv": "file,label\na.png,0\nb.png,NaN\n"}, "line 3 has no class"),
+        (
+            "a.png b.png",
+            {"labels.csv": "file,label,is_valid\na.png,ant,0\nb.png,,0\n"},
+            "line 3 has no class",
+        ),
+        (
+            "a.png",
+            {"labels.csv": "file,ant,bee\n" + "a.png,1,0\n" * 9 + "a.png,x,0"},
+            "line 11 has 'x' under",
+        ),
+        ("a.png", {"labels.csv": "file,ant,bee\n,-,-\na.png,1,0\n"}, "line 2"),
+        ("a.png", {"metadata.csv": "file,age,sex\na.png,7,f\n"}, "which of '7', 'f' is the class"),
         ("IMG_1.jpg IMG_2.jpg DSC_1.jpg DSC_2.jpg", {}, "no labelled images, though it has 4"),
         ("train/a.jpg test/b.jpg", {}, "no labelled images, though it has 2"),
     ],
@@ -320,6 +351,16 @@ def test_errors_name_the_cause(tmp_path, images, files, message):
     write(tmp_path, *images.split(), **files)
     with pytest.raises(InputError, match=message):
         open_dataset(tmp_path)
+
+
+def test_work_without_classes_is_not_stopped_by_a_table_of_other_things(tmp_path):
+    write(
+        tmp_path,
+        "a.png",
+        "b.png",
+        **{"prices.csv": "id,price\n7,1\n", "metadata.csv": "file,x,y\na.png,3,4\n"},
+    )
+    assert len(open_images(tmp_path)) == 2
 
 
 def test_one_split_gets_the_names_of_the_whole(tmp_path):
