@@ -1,17 +1,27 @@
 """Printing what `train`, `evaluate`, `compare` and the gate have measured."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from cnnreg.cli.options import option
 from cnnreg.cli.output import print_json, print_table, printable, remark
+from cnnreg.errors import listing
 
 if TYPE_CHECKING:
     from cnnreg.service.evaluation import Comparison
-    from cnnreg.service.evaluation.metrics import ByClass
+    from cnnreg.service.evaluation.metrics import ByClass, ClassFigures
 
 _CLASSES = 12  # all are shown up to this many, and otherwise this many of the worst
+
+report_option = option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE.html",
+    help="Also write a page with the figures and the images behind them.",
+)
 
 
 def with_interval(share: float | None, interval: Sequence[float] | None) -> str:
@@ -22,35 +32,61 @@ def with_interval(share: float | None, interval: Sequence[float] | None) -> str:
     )
 
 
-def class_table(figures: ByClass) -> list[list[str]]:
-    """Recall and precision beside the confusion matrix, or else the worst classes. The header is first."""
-    whole = len(figures.classes) <= _CLASSES
-    shown = figures.classes if whole else figures.worst(_CLASSES)
-    if whole:
-        header = ["CLASS", *(f"AS {each.index}" for each in shown)]
-        cells = [
-            [f"{each.index} {each.label}", *map(str, row)]
-            for each, row in zip(shown, figures.matrix(), strict=True)
-        ]
+def print_classes(figures: ByClass) -> None:
+    """Recall and precision beside the confusion matrix, or else for the worst classes."""
+    header = ["IMAGES", "RECALL (95% CI)", "PRECISION (95% CI)"]
+    if len(figures.classes) <= _CLASSES:
+        counts = zip(figures.classes, figures.matrix(), strict=True)
+        print_table(
+            ["CLASS", *header, *(f"AS #{each.index}" for each in figures.classes)],
+            ([f"#{each.index} {each.label}", *_class_cells(each), *row] for each, row in counts),
+        )
     else:
-        header = [f"WORST {len(shown)} CLASSES", "TAKEN FOR"]
-        cells = [
-            [each.label, ", ".join(f"{label} ({n})" for label, n in figures.taken_for(each))]
-            for each in shown
-        ]
-    return [
-        [header[0], "IMAGES", "RECALL (95% CI)", "PRECISION (95% CI)", *header[1:]],
-        *(
-            [
-                name,
-                str(each.images),
-                with_interval(each.recall, each.recall_interval),
-                with_interval(each.precision, each.precision_interval),
-                *answers,
-            ]
-            for each, (name, *answers) in zip(shown, cells, strict=True)
-        ),
-    ]
+        print_table(
+            [f"WORST {_CLASSES} CLASSES", *header, "TAKEN FOR"],
+            (
+                [
+                    each.label,
+                    *_class_cells(each),
+                    ", ".join(f"{name} ({n})" for name, n in figures.taken_for(each)),
+                ]
+                for each in figures.worst(_CLASSES)
+            ),
+        )
+
+
+def _class_cells(each: ClassFigures) -> list[object]:
+    recall, precision = (each.recall, each.recall_interval), (each.precision, each.precision_interval)
+    return [each.images, with_interval(*recall), with_interval(*precision)]
+
+
+def print_majority(figures: ByClass) -> None:
+    click.echo(f"Always answering the commonest class would give a top-1 of {figures.majority:.2%}.")
+
+
+def print_training(record: Mapping[str, Any], labels: Sequence[str]) -> None:
+    """From a manifest's `details.training`."""
+    import msgspec
+
+    from cnnreg.service.evaluation.metrics import FEW_IMAGES, ByClass
+
+    figures, count, crossed = (
+        msgspec.convert(record, ByClass),
+        record["measured_on"],
+        record["cross_validated"],
+    )
+    print_classes(figures)
+    click.echo(
+        f"Expect {with_interval(record['accuracy'], record['accuracy_interval'])} right, and a balanced "
+        f"accuracy of {with_interval(figures.balanced_accuracy, figures.balanced_interval)}, going by "
+        f"{count - crossed} held-out images{f' and {crossed} more by cross-validation' if crossed else ''}."
+    )
+    print_majority(figures)
+    sizes = {each.index: each.images for each in figures.classes if each.images}
+    if few := [repr(label) for index, label in enumerate(labels) if sizes.get(index, 0) < FEW_IMAGES]:
+        remark(printable(f"Warning: too few images to tell how well it knows {listing(few, 5)}"))
+    if figures.balanced_interval[0] <= 1 / len(sizes):
+        remark("Warning: these figures don't show that it does better than chance")
 
 
 def print_comparison(found: Comparison, as_json: bool) -> None:

@@ -9,9 +9,12 @@ import jinja2
 from PIL import Image
 
 from cnnreg.errors import NotFoundError, UsageError
+from cnnreg.images import read_image
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_THUMBNAIL = 192  # pixels
 
 
 def check_destination(path: Path) -> None:
@@ -38,6 +41,14 @@ def image_uri(image: Image.Image) -> str:
     file = io.BytesIO()
     image.save(file, "JPEG", quality=85)
     return _data_uri("image/jpeg", file)
+
+
+def thumbnail_uri(content: bytes) -> str:
+    """Of an encoded image, without its metadata."""
+    picture = read_image(content, _THUMBNAIL)
+    zoom = _THUMBNAIL / max(picture.width, picture.height)
+    width, height = (max(1, round(side * zoom)) for side in (picture.width, picture.height))
+    return image_uri(Image.fromarray(picture.resized(width, height)))
 
 
 def figure_uri(figure: Figure) -> str:

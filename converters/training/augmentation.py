@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cnnreg.converters.networks.preprocessing import LUMA
 from cnnreg.converters.training.recipes import Recipe
+from cnnreg.converters.training.world import upload
 
 # ImageNet's principal components of colour, each times its weight in AlexNet's noise.
 _COLOUR_AXES = torch.tensor([[0.2175], [0.0188], [0.0045]]) * torch.tensor(
@@ -21,7 +22,7 @@ def augment(images: Tensor, recipe: Recipe) -> Tensor:
         images = distort(images, recipe.distortion)
     if recipe.colour_noise:
         weights = torch.randn(len(images), 3, device=images.device) * recipe.colour_noise
-        images = images + (weights @ _COLOUR_AXES.to(images.device))[:, :, None, None]
+        images = images + (weights @ upload(_COLOUR_AXES, images.device))[:, :, None, None]
     return images
 
 
@@ -38,7 +39,7 @@ def shift(images: Tensor, most: int) -> Tensor:
 def distort(images: Tensor, strength: float) -> Tensor:
     """Scale brightness, contrast and saturation, each by a factor within 1 ± `strength`."""
     brightness, contrast, saturation = (_uniform(images, 1 - strength, 1 + strength) for _ in range(3))
-    grey = (images * images.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+    grey = (images * upload(torch.tensor(LUMA), images.device).view(3, 1, 1)).sum(1, keepdim=True)
     images = grey.lerp(images, saturation)
     images = grey.mean((2, 3), keepdim=True).lerp(images, contrast)
     return (images * brightness).clamp(0, 1)

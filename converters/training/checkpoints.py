@@ -1,7 +1,6 @@
 """What a run keeps on disk: the state to resume from, and on request the weights of every epoch."""
 
 import json
-import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from cnnreg.errors import ConflictError, InputError, NotFoundError
 from cnnreg.registry import Version
+from cnnreg.registry.blobs import publish
 
 FORMAT = 1
 _RUN_FILE = "run.json"
@@ -80,7 +80,8 @@ def kept_epochs(folder: Path, version: Version) -> dict[int, Path]:
     """The weights that `--keep-epochs` left while this version trained, by epoch; 0 is the start."""
     if _owner(folder) is None:
         raise NotFoundError(f"{folder} holds no epochs; train with --keep-epochs {folder}")
-    if _owner(folder) != version.manifest.fingerprint:
+    run = version.manifest.details.get("training", {}).get("run", version.manifest.fingerprint)
+    if _owner(folder) != run:
         raise ConflictError(f"{folder} holds the epochs of another run than {version}'s")
     files = folder.glob("epoch-*.safetensors")
     return dict(sorted((int(file.stem.removeprefix("epoch-")), file) for file in files))
@@ -125,10 +126,8 @@ def _owner(folder: Path) -> str | None:
 
 
 def _write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """A kill leaves the old file or the new one."""
+    """A kill leaves the old file or the new one, and the next run overwrites the partial one."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    publish(partial, path)

@@ -1,22 +1,21 @@
 """The images of a run: each is read once before training, and small ones are then held in memory."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cnnreg.converters.training.crops import Pixels, centre_crop
 from cnnreg.converters.training.progress import progress_bar
 from cnnreg.datasets import Sample
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Preprocessing
+from cnnreg.service.batch.streams import ahead
+from cnnreg.service.inference.batches import Pixels
 from cnnreg.service.inference.devices import usable_cores
+from cnnreg.service.inference.preprocessing import centre_input
 
 Positions = NDArray[np.intp]
 
@@ -30,7 +29,7 @@ class Examples:
     classes: NDArray[np.int64]
     digests: NDArray[np.uint64]
     preprocessing: Preprocessing
-    held: Pixels | None  # the centre crops, [N, crop, crop, 3], if they fit
+    held: Pixels | None  # the centre crops, [N, height, width, 3], if they fit
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,7 +43,7 @@ class Examples:
     def centres(self, chunks: Iterable[Positions]) -> Iterator[Pixels]:
         if self.held is not None:
             return (self.held[chunk] for chunk in chunks)
-        return self.crops(chunks, lambda data, _: centre_crop(data, self.preprocessing))
+        return self.crops(chunks, lambda data, _: centre_input(data, self.preprocessing))
 
     def crops(self, chunks: Iterable[Positions], cut: Callable[[bytes, int], Pixels]) -> Iterator[Pixels]:
         """For each chunk, what `cut` makes of its images' bytes and positions."""
@@ -62,7 +61,7 @@ def survey(
     samples: Sequence[Sample], classes: Sequence[int], preprocessing: Preprocessing, quiet: bool
 ) -> tuple[Examples, list[str]]:
     """The samples that decode, and a line about each of the others."""
-    shape = (len(samples), preprocessing.crop, preprocessing.crop, 3)
+    shape = (len(samples), *preprocessing.crop_size, 3)
     held = np.empty(shape, np.uint8) if np.prod(shape) <= _MOST_HELD_BYTES else None
     digests = np.zeros(len(samples), np.uint64)
     failures: dict[int, str] = {}
@@ -70,7 +69,7 @@ def survey(
     def inspect(chunk: Positions) -> int:
         for at in chunk:
             try:
-                crop = centre_crop(samples[at].read(), preprocessing)
+                crop = centre_input(samples[at].read(), preprocessing)
                 digests[at] = samples[at].digest()
             except InputError as error:
                 failures[at] = f"{samples[at].source}: {error}"
@@ -101,10 +100,4 @@ def decoding_threads() -> int:
 
 def _ahead[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, with threads that keep a few results ready. Decoding and resizing release the GIL."""
-    threads, items = decoding_threads(), iter(items)
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque(pool.submit(work, item) for item in islice(items, threads))
-        while pending:
-            result = pending.popleft().result()
-            pending.extend(pool.submit(work, item) for item in islice(items, 1))
-            yield result
+    return ahead(work, items, decoding_threads() + 1)  # one is always the result being used

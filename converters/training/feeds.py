@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from cnnreg.converters.training.augmentation import augment
-from cnnreg.converters.training.crops import Pixels, area_crop, random_crop
+from cnnreg.converters.training.crops import area_crop, random_crop
 from cnnreg.converters.training.examples import Examples, Positions
 from cnnreg.converters.training.recipes import Recipe
+from cnnreg.converters.training.world import upload
+from cnnreg.service.inference.batches import Pixels
 
 
 @dataclass(frozen=True)
 class Feed:
-    classes: Tensor
+    classes: Tensor  # on the CPU
     inputs: Callable[[Sequence[Positions], int], Iterator[Tensor]]  # from chunks and the epoch
 
     def __len__(self) -> int:
@@ -26,7 +28,7 @@ def centre_views(examples: Examples, device: torch.device) -> Feed:
     def inputs(chunks: Sequence[Positions], _epoch: int) -> Iterator[Tensor]:
         return (as_images(pixels, device) for pixels in examples.centres(chunks))
 
-    return Feed(torch.as_tensor(examples.classes, device=device), inputs)
+    return Feed(torch.as_tensor(examples.classes), inputs)
 
 
 def random_views(examples: Examples, recipe: Recipe, seed: int, device: torch.device) -> Feed:
@@ -39,9 +41,9 @@ def random_views(examples: Examples, recipe: Recipe, seed: int, device: torch.de
         batches = examples.centres(chunks) if recipe.crops == "centre" else examples.crops(chunks, cut)
         return (augment(as_images(pixels, device), recipe) for pixels in batches)
 
-    return Feed(torch.as_tensor(examples.classes, device=device), inputs)
+    return Feed(torch.as_tensor(examples.classes), inputs)
 
 
 def as_images(pixels: Pixels, device: torch.device | str = "cpu") -> Tensor:
     """Float NCHW in [0, 1], still channels-last in memory, where convolutions are fastest."""
-    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255
+    return upload(torch.from_numpy(pixels), torch.device(device)).permute(0, 3, 1, 2) / 255

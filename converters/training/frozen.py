@@ -1,38 +1,29 @@
-"""Training only a new softmax, on features computed once."""
+"""Training only an output layer, on features computed once."""
 
-import numpy as np
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from cnnreg.converters.networks import Network
-from cnnreg.converters.training.examples import Examples, chunked
-from cnnreg.converters.training.feeds import Feed, centre_views
+from cnnreg.converters.training.features import Features
+from cnnreg.converters.training.feeds import Feed
 from cnnreg.converters.training.loop import Trainer
-from cnnreg.converters.training.progress import progress_bar
 from cnnreg.converters.training.recipes import Recipe
-from cnnreg.converters.training.world import World
+from cnnreg.converters.training.world import World, upload
 
-_CHUNK = 16
 _LENGTH = 8  # of a typical feature vector during training, so that one recipe suits every network
 
 
 def fit_output(
-    network: Network, examples: tuple[Examples, Examples], recipe: Recipe, seed: int, world: World
+    top: nn.Sequential, training: Features, validation: Features, recipe: Recipe, seed: int, world: World
 ) -> Trainer:
-    trunk, top = network.eval().split()
-    trunk.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    training, validation = (_features(trunk, part, world) for part in examples)
-    trunk.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-
-    places = [axis for axis in range(training.ndim) if axis != 1]
-    variance, mean = torch.var_mean(training, places, correction=0, keepdim=True)
+    """Train `top`, whose first layer alone has weights."""
+    places = [axis for axis in range(training.values.ndim) if axis != 1]
+    variance, mean = torch.var_mean(training.values, places, correction=0, keepdim=True)
     scale = _LENGTH / variance.sum().sqrt().clamp(min=1e-12)
-    feeds = [
-        _feed(features.sub_(mean).mul_(scale), part, world)
-        for features, part in zip((training, validation), examples, strict=True)
-    ]
+    feeds = (_feed(part, lambda values: (values - mean) * scale, world) for part in (training, validation))
     trainer = Trainer(top, recipe, seed, world)
-    trainer.fit(feeds[0], feeds[1], remark=lambda _: None)  # its epochs take milliseconds
+    trainer.fit(next(feeds), next(feeds), remark=lambda _: None)  # its epochs take milliseconds
 
     weight, bias = top[0].parameters()
     with torch.no_grad():  # fold the standardisation into the layer
@@ -41,17 +32,8 @@ def fit_output(
     return trainer
 
 
-@torch.no_grad()
-def _features(trunk: nn.Module, examples: Examples, world: World) -> Tensor:
-    batches = centre_views(examples, world.device).inputs(chunked(np.arange(len(examples)), _CHUNK), 0)
-    features = []
-    with progress_bar("Features", len(examples), hidden=not world.leads) as bar:
-        for images in batches:
-            features.append(trunk(images).cpu())
-            bar.update(len(images))
-    return torch.cat(features)
-
-
-def _feed(features: Tensor, examples: Examples, world: World) -> Feed:
-    classes = torch.as_tensor(examples.classes, device=world.device)
-    return Feed(classes, lambda chunks, _: (features[chunk].to(world.device) for chunk in chunks))
+def _feed(features: Features, standardise: Callable[[Tensor], Tensor], world: World) -> Feed:
+    return Feed(
+        features.classes,
+        lambda chunks, _: (upload(standardise(features.values[chunk]), world.device) for chunk in chunks),
+    )

@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,14 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
 from cnnreg.converters.networks import Network
+from cnnreg.converters.training.balancing import logit_offsets
 from cnnreg.converters.training.checkpoints import Checkpoints
 from cnnreg.converters.training.examples import Positions, chunked
 from cnnreg.converters.training.feeds import Feed
 from cnnreg.converters.training.progress import progress_bar
 from cnnreg.converters.training.recipes import Recipe
 from cnnreg.converters.training.weights import constrain, weighted_layers
-from cnnreg.converters.training.world import World
+from cnnreg.converters.training.world import World, upload
 from cnnreg.errors import CnnregError, UsageError
+from cnnreg.service.evaluation.metrics import balanced_accuracy
 
 _STEPS_BETWEEN_LOOKS = 10  # reading the loss makes the CPU wait for the GPU
 _CHUNKS_FOR_STATISTICS = 10
@@ -39,12 +41,21 @@ class Epoch(msgspec.Struct, frozen=True):
     val_loss: float
     val_accuracy: float
     seconds: float
+    val_balanced_accuracy: float | None = None  # which format 1 lacks
 
     def __str__(self) -> str:
         return (
             f"loss {self.loss:.3f}, accuracy {self.accuracy:.1%}; "
-            f"held out: loss {self.val_loss:.3f}, accuracy {self.val_accuracy:.2%}; {self.seconds:.0f} s"
+            f"held out: loss {self.val_loss:.3f}, accuracy {self.val_accuracy:.2%}, "
+            f"balanced {self.val_balanced_accuracy:.2%}; {self.seconds:.0f} s"
         )
+
+
+class Measurement(NamedTuple):
+    loss: float
+    accuracy: float
+    balanced: float
+    answers: Tensor
 
 
 class Trainer:
@@ -61,11 +72,14 @@ class Trainer:
         self.model = model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.recipe, self.seed, self.world, self.checkpoints = recipe, seed, world, checkpoints
         self.curves: list[Epoch] = []
+        # The held-out images' top classes, in each epoch that may be kept.
+        self.answers: dict[int, Tensor] = {}
         self._best_weights: dict[str, Tensor] = {}
         self._optimizer = torch.optim.SGD(
             _parameter_groups(model, recipe), recipe.rate, recipe.momentum, weight_decay=recipe.weight_decay
         )
         self._scaler = torch.GradScaler(world.device.type, enabled=world.low_precision == torch.float16)
+        self._offsets = torch.zeros(())
         self._objective: nn.Module = _Objective(model, recipe.auxiliary_weight)
         if world.size > 1:
             self._objective = DistributedDataParallel(self._objective)
@@ -73,13 +87,14 @@ class Trainer:
     @property
     def kept(self) -> Epoch:
         """The epoch whose weights the model ends with."""
-        if self.recipe.keep == "last":
-            return self.curves[-1]
-        return max(self.curves, key=lambda epoch: (epoch.val_accuracy, -epoch.val_loss))
+        eligible = [self.curves[number - 1] for number in self.answers] or self.curves[-1:]
+        return max(eligible, key=lambda epoch: (epoch.val_balanced_accuracy, -epoch.val_loss))
 
     def fit(self, training: Feed, validation: Feed, remark: Callable[[str], None]) -> None:
+        offsets = logit_offsets(training.classes) if self.recipe.balance else torch.zeros(())
+        self._offsets = offsets.to(self.world.device)
         if saved := self.world.from_leader(self.checkpoints and self.checkpoints.load()):
-            self._restore(saved)
+            self._restore(saved, validation)
             remark(f"Resuming after epoch {len(self.curves)}")
         elif self.checkpoints:
             self.checkpoints.keep_epoch(0, self.model.state_dict())
@@ -87,11 +102,12 @@ class Trainer:
             started, rate = time.monotonic(), self.recipe.rate_at((number - 1) / self.recipe.epochs)
             figures = self._train(training, number)
             self._refresh_batch_statistics(training, number)
+            held_out = self.measure(validation)
+            seconds = time.monotonic() - started
             self.curves.append(
-                Epoch(number, rate, *figures, *self.measure(validation), time.monotonic() - started)
+                Epoch(number, rate, *figures, held_out.loss, held_out.accuracy, seconds, held_out.balanced)
             )
-            if self.recipe.keep == "best" and self.kept.epoch == number:
-                self._best_weights = {k: v.to("cpu", copy=True) for k, v in self.model.state_dict().items()}
+            self._consider(number, held_out.answers)
             if self.checkpoints:
                 self.checkpoints.keep_epoch(number, self.model.state_dict())
                 self.checkpoints.save(self._state())
@@ -102,19 +118,35 @@ class Trainer:
         self.model.eval().to("cpu", memory_format=torch.contiguous_format)
 
     @torch.no_grad()
-    def measure(self, feed: Feed) -> tuple[float, float]:
-        """Loss and accuracy in full precision, as the exported graph will compute them."""
+    def measure(self, feed: Feed) -> Measurement:
+        """In full precision, as the exported graph will compute them."""
         self.model.eval()
         if self.world.size > 1:  # each process has its own batch statistics; the leader's are the ones kept
             for buffer in self.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
         chunks = chunked(self._my_share(np.arange(len(feed))), self.recipe.chunk)
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)
+        answers = [torch.zeros(0, dtype=torch.long, device=self.world.device)]
         with progress_bar("Held out", sum(map(len, chunks)), hidden=not self.world.leads) as bar:
             for chunk, inputs in zip(chunks, feed.inputs(chunks, 0), strict=True):
-                totals += _tally(self.model(inputs), feed.classes[chunk])
+                logits = self.model(inputs)
+                totals += _tally(logits, upload(feed.classes[chunk], self.world.device))
+                answers.append(logits.argmax(1))
                 bar.update(len(chunk))
-        return self._means(totals)
+        mine = torch.zeros_like(feed.classes, device=self.world.device)
+        mine[self.world.rank :: self.world.size] = torch.cat(answers)
+        every = self.world.sum(mine).cpu()
+        balanced = balanced_accuracy(feed.classes.numpy(), (every == feed.classes).numpy())
+        return Measurement(*self._means(totals), balanced, every)
+
+    def _consider(self, number: int, answers: Tensor) -> None:
+        """Enter the epoch whose weights the model now has among those that may be kept."""
+        if self.recipe.keep == "last":
+            self.answers = {number: answers}
+        elif number >= self.recipe.keep_from * self.recipe.epochs:
+            self.answers[number] = answers
+            if self.kept.epoch == number:
+                self._best_weights = {k: v.to("cpu", copy=True) for k, v in self.model.state_dict().items()}
 
     def _train(self, feed: Feed, epoch: int) -> tuple[float, float]:
         recipe, world = self.recipe, self.world
@@ -148,11 +180,11 @@ class Trainer:
         objective, precision = self._objective, self.world.low_precision
         tallies = []
         for chunk in chunks:
-            images, classes = next(inputs), feed.classes[chunk]
+            images, classes = next(inputs), upload(feed.classes[chunk], self.world.device)
             alone = isinstance(objective, DistributedDataParallel) and chunk is not chunks[-1]
             with objective.no_sync() if alone else nullcontext():  # type: ignore[operator]
                 with torch.autocast(self.world.device.type, precision, enabled=precision is not None):
-                    loss, logits = objective(images, classes)
+                    loss, logits = objective(images, classes, self._offsets)
                 self._scaler.scale(loss * weight).backward()
             tallies.append(_tally(logits.detach().float(), classes))
         return torch.stack(tallies).sum(0)
@@ -192,15 +224,30 @@ class Trainer:
             "best": self._best_weights,
             "optimizer": self._optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
+            "answers": self.answers,
             "curves": msgspec.to_builtins(self.curves),
         }
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
+    def _restore(self, state: dict[str, Any], validation: Feed) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        self._best_weights, self.curves = state["best"], msgspec.convert(state["curves"], list[Epoch])
+        self.curves = msgspec.convert(state["curves"], list[Epoch])
+        if "answers" in state:
+            self._best_weights, self.answers = state["best"], state["answers"]
+        else:
+            self._measure_format_1(state, validation)
+        self.model.load_state_dict(state["model"])
+
+    def _measure_format_1(self, state: dict[str, Any], validation: Feed) -> None:
+        """It has no answers, but the weights of its last epoch, and of its best by plain accuracy."""
+        best = max(self.curves, key=lambda epoch: (epoch.val_accuracy, -epoch.val_loss))
+        for number, weights in {best.epoch: state["best"], len(self.curves): state["model"]}.items():
+            if weights:
+                self.model.load_state_dict(weights)
+                found, epoch = self.measure(validation), self.curves[number - 1]
+                self.curves[number - 1] = msgspec.structs.replace(epoch, val_balanced_accuracy=found.balanced)
+                self._consider(number, found.answers)
 
 
 class _Objective(nn.Module):
@@ -210,12 +257,14 @@ class _Objective(nn.Module):
         super().__init__()
         self.model, self.auxiliary_weight = model, auxiliary_weight
 
-    def forward(self, inputs: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, classes: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         model = self.model
         logits, auxiliary = (
             model.with_auxiliary(inputs) if isinstance(model, Network) else (model(inputs), [])
         )
-        main, *others = (functional.cross_entropy(x, classes, reduction="sum") for x in (logits, *auxiliary))
+        main, *others = (
+            functional.cross_entropy(x + offsets, classes, reduction="sum") for x in (logits, *auxiliary)
+        )
         return main + self.auxiliary_weight * sum(others), logits
 
 

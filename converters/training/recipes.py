@@ -23,7 +23,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     batch_size: Count
     chunk: Count = 32  # the most images in one forward pass; a larger batch accumulates its gradient
     hold_out: Annotated[float, Meta(gt=0, lt=1)] = 0.1  # of data that comes undivided
-    keep: Literal["last", "best"] = "last"
+    keep: Literal["last", "best"] = "last"  # the best epoch has the highest balanced accuracy, held out
+    keep_from: Share = 0.0  # no epoch that ends before this can be the best
+    balance: bool = True  # whether a rare class counts as much as a common one
 
     init: Literal["gaussian", "uniform", "glorot", "he", "he-out"] = "he"
     init_scale: PerLayer = (0.01,)  # the deviation of "gaussian", the bound of "uniform"
@@ -73,6 +75,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     def momentum_at(self, progress: float) -> float:
         final = self.momentum if self.final_momentum is None else self.final_momentum
         return self.momentum + (final - self.momentum) * min(1, 2 * progress)
+
+    def identity(self) -> dict[str, object]:
+        """The fields that tell runs apart. Those added since format 1 count only where they are changed."""
+        usual = {"keep_from": 0.0, "balance": True}.items()
+        return dict(field for field in msgspec.structs.asdict(self).items() if field not in usual)
 
     def overridden(self, overrides: Mapping[str, object]) -> Recipe:
         """With some fields changed. Values may be text: "0.5", "0.3,0.6", "false", "none".
@@ -298,21 +305,26 @@ _FINE_TUNING = Recipe(
     crops="area",
     min_area=0.35,
 )
-FROZEN = Recipe(
+_FROZEN = Recipe(
     epochs=40,
     batch_size=64,
     chunk=64,
     hold_out=0.2,
     keep="best",
+    keep_from=0.5,  # at a high rate the layer swings widely, and a small holdout would pick a lucky swing
     rate=0.1,
     schedule="cosine",
     decay=0,
-    weight_decay=1e-3,
 )
 
 
 def from_scratch(entry: Entry) -> Recipe:
     return _BY_NAME.get(entry.name) or _BY_FAMILY[entry.family, entry.data_set]
+
+
+def frozen(images: int) -> Recipe:
+    """Fewer images get more weight decay, as under a fixed prior on the weights."""
+    return replace(_FROZEN, weight_decay=min(max(4 / images, 1e-3), 1e-2))
 
 
 def fine_tuning(entry: Entry) -> Recipe:

@@ -1,48 +1,64 @@
 """A whole run: read the data, train, export and register."""
 
+import copy
 import hashlib
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import platformdirs
 import torch
+from torch import nn
 
 from cnnreg.converters.convert import load_network, register_network
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.scratch import scratch_folder
 from cnnreg.converters.training import weights
+from cnnreg.converters.training.assessment import Assessment, assess_network, assess_output, assign_folds
+from cnnreg.converters.training.calibration import apply_temperature
 from cnnreg.converters.training.checkpoints import Checkpoints, Identity, open_checkpoints
-from cnnreg.converters.training.examples import Examples, survey
+from cnnreg.converters.training.examples import Examples, Positions, survey
+from cnnreg.converters.training.features import network_features, version_features
 from cnnreg.converters.training.feeds import centre_views, random_views
 from cnnreg.converters.training.frozen import fit_output
+from cnnreg.converters.training.heads import register_head
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.plan import Job, Plan, make_plan
-from cnnreg.converters.training.recipes import FROZEN, Recipe
+from cnnreg.converters.training.recipes import Recipe, frozen
 from cnnreg.converters.training.statistics import fit_preprocessing
+from cnnreg.converters.training.unfamiliarity import add_output, empty_images
 from cnnreg.converters.training.world import World, join
 from cnnreg.datasets import Sample, data_name, split
+from cnnreg.datasets.samples import Remark
 from cnnreg.datasets.seen import SEEN, save_seen, seen_by
 from cnnreg.errors import ConflictError, InputError, NotFoundError, OverloadedError, listing
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
 from cnnreg.registry.manifest import Manifest, Origin
 
-Remark = Callable[[str], None]
+REVISION = 2  # raise it when the same run would give another version
+_AMPLE_HOLDOUT = 1000  # images; with fewer, the 95% interval can reach 3 points either way
+
+
+class _Trained(NamedTuple):
+    model: Network | nn.Linear  # the latter goes on the parent's graph
+    trainer: Trainer
+    assessment: Assessment
 
 
 def train(registry: Registry, job: Job, remark: Remark = lambda _: None) -> Version | None:
     """The new version, or the one that this very run made before. None in torchrun's other processes."""
-    plan = make_plan(registry, job)
     with join(job.device) as world:
+        remark = remark if world.leads else lambda _: None
+        plan = make_plan(registry, job, remark)
         if world.leads:
             if job.resume and not job.resume.is_file():
                 raise NotFoundError(f"there is no checkpoint {job.resume}")
             registry.check_writable()
         try:
-            return _Run(registry, job, plan, world, remark if world.leads else lambda _: None).finish()
+            return _Run(registry, job, plan, world, remark).finish()
         except torch.OutOfMemoryError:
             advice = f"--set chunk={max(1, plan.recipe.chunk // 2)}"
             raise OverloadedError(f"{world.device} ran out of memory; try {advice}") from None
@@ -52,6 +68,7 @@ class _Run:
     def __init__(self, registry: Registry, job: Job, plan: Plan, world: World, remark: Remark) -> None:
         self.registry, self.job, self.plan, self.world, self.remark = registry, job, plan, world, remark
         self.skipped = 0
+        self.parents_images = seen_by(registry, plan.parent) if plan.parent else set()
         self.training, self.validation, self.seen = self._read_data()
         inherited = world.from_leader([measure_file(job.resume)] if job.resume and world.leads else [])
         self.fingerprint = self._fingerprint(plan.recipe, *inherited)
@@ -60,7 +77,8 @@ class _Run:
 
     def finish(self) -> Version | None:
         job, plan, leads = self.job, self.plan, self.world.leads
-        existing = self.registry.find(plan.name, self.fingerprint) if leads and not job.keep_epochs else None
+        looks = leads and not job.keep_epochs
+        existing = self.registry.find(plan.name, self._version_fingerprint) if looks else None
         if self.world.from_leader(existing is not None):
             self.remark(f"{existing} came from this data, recipe and seed; for another run, change --seed")
             return existing
@@ -73,21 +91,24 @@ class _Run:
         identity = Identity(self.fingerprint, lineage=self._fingerprint(any_steps))
         opened = open_checkpoints(folder, plan.name, identity, job.keep_epochs, job.resume)
         with opened if leads else nullcontext() as checkpoints:
-            network = self._starting_network()
-            trainer = self._fit(network, checkpoints)
-            if checkpoints is None:
+            trained = self._fit_output() if plan.mode == "freeze" else self._fit_network(checkpoints)
+            if trained is None or checkpoints is None:
                 return None
-            self.remark(
-                f"Keeping epoch {trainer.kept.epoch}: {trainer.kept.val_accuracy:.2%} right, held out"
-            )
-            version = self._register(network, trainer)
+            self.remark(f"Keeping epoch {trained.trainer.kept.epoch}")
+            version = self._register(trained)
             checkpoints.discard()
             return version
+
+    @property
+    def _version_fingerprint(self) -> str:
+        return hashlib.sha256(f"{REVISION} {self.fingerprint}".encode()).hexdigest()
 
     def _read_data(self) -> tuple[Examples, Examples, set[int]]:
         plan = self.plan
         held_out = plan.dataset.val or plan.dataset.test
         plan.classes(held_out)  # refuse unknown classes before the long read
+        if others := len(plan.dataset.no_class):
+            self.remark(f"Leaving out {others} images of no class, which are for `cnnreg evaluate`")
         training = self._survey(plan.dataset.train)
         if empty := sorted(set(range(len(plan.labels))) - set(training.classes.tolist())):
             raise InputError(f"no image of {listing(repr(plan.labels[at]) for at in empty)} can be read")
@@ -97,9 +118,7 @@ class _Run:
             parts = split(training.digests.tolist(), training.classes.tolist(), plan.recipe.hold_out)
             training, validation = map(training.take, parts)
 
-        seen = set(training.digests.tolist()) | (
-            seen_by(self.registry, plan.parent) if plan.parent else set()
-        )
+        seen = set(training.digests.tolist()) | self.parents_images
         unseen = [at for at, digest in enumerate(validation.digests.tolist()) if digest not in seen]
         if repeats := len(validation) - len(unseen):
             self.remark(f"Leaving out {repeats} held-out images that are copies of ones trained on")
@@ -115,10 +134,14 @@ class _Run:
         self.skipped += len(failures)
         return examples
 
+    def _empty_images(self) -> Examples:
+        samples = empty_images()
+        return survey(samples, [0] * len(samples), self.plan.preprocessing, quiet=True)[0]
+
     def _fingerprint(self, recipe: Recipe, *more: object) -> str:
         plan = self.plan
         parent = plan.parent and (str(plan.parent), plan.parent.manifest.files)
-        settings = ("train", plan.entry.name, plan.options, plan.mode, parent, recipe, plan.labels)
+        settings = ("train", plan.network, plan.options, plan.mode, parent, recipe.identity(), plan.labels)
         fingerprint = hashlib.sha256(msgspec.json.encode((*settings, self.job.seed, *more), order="sorted"))
         for part in (self.training, self.validation):
             fingerprint.update(np.concatenate([[len(part)], part.classes]).tobytes() + part.digests.tobytes())
@@ -132,7 +155,7 @@ class _Run:
             if plan.mode == "freeze" or plan.labels != plan.parent.manifest.labels:
                 weights.start_output(network, len(plan.labels))
         else:
-            network = build(plan.entry.name, len(plan.labels), plan.options)
+            network = build(plan.network, len(plan.labels), plan.options)
             weights.initialise(network, recipe)
             if plan.parent:
                 weights.grow_vgg(network, load_network(self.registry, plan.parent))
@@ -144,49 +167,87 @@ class _Run:
             weights.set_dropout(network, recipe.dropout)
         return network
 
-    def _fit(self, network: Network, checkpoints: Checkpoints | None) -> Trainer:
-        recipe, seed, world = self.plan.recipe, self.job.seed, self.world
-        if self.plan.mode == "freeze":
-            return fit_output(network, (self.training, self.validation), recipe, seed, world)
-        if (
-            self.plan.mode == "fine-tune"
-            and self.plan.parent
-            and self.plan.labels != self.plan.parent.manifest.labels
-        ):
-            # A blank output layer passes the others almost no gradient, which wastes a short run.
-            fit_output(network, (self.training, self.validation), FROZEN, seed, world)
-        trainer = Trainer(network, recipe, seed, world, checkpoints)
-        training = random_views(self.training, recipe, seed, world.device)
-        trainer.fit(training, centre_views(self.validation, world.device), self.remark)
-        return trainer
+    def _fit_output(self) -> _Trained | None:
+        """Train on frozen features. Only the leader gets the result."""
+        plan, world, parts = self.plan, self.world, (self.training, self.validation, self._empty_images())
+        assert plan.parent
+        if plan.has_torch:
+            model: Network | nn.Linear
+            model = network = self._starting_network()
+            top, features = network.split()[1], [network_features(network, part, world) for part in parts]
+        else:
+            features = list(version_features(self.registry, plan.parent, parts, world))
+            model = weights.blank_output(features[0].values.shape[1], len(plan.labels))
+            top = nn.Sequential(model)
+        (training, validation, empty), blank = features, copy.deepcopy(top)
+        trainer = fit_output(top, training, validation, plan.recipe, self.job.seed, world)
+        if not world.leads:
+            return None
+        return _Trained(
+            model, trainer, assess_output(trainer, blank, training, validation, empty, self._folds())
+        )
 
-    def _register(self, network: Network, trainer: Trainer) -> Version:
-        plan, parent = self.plan, self.plan.parent
+    def _folds(self) -> Positions:
+        """Each training image's fold, or −1. Folds add to a holdout that is small and of our choosing."""
+        dataset = self.plan.dataset
+        if dataset.val or dataset.test or len(self.validation) >= _AMPLE_HOLDOUT:
+            return np.full(len(self.training), -1)
+        known = [digest in self.parents_images for digest in self.training.digests.tolist()]
+        return np.where(known, -1, assign_folds(self.training))
+
+    def _fit_network(self, checkpoints: Checkpoints | None) -> _Trained | None:
+        """Train every layer. Only the leader gets the result."""
+        plan, seed, world, network = self.plan, self.job.seed, self.world, self._starting_network()
+        if plan.mode == "fine-tune" and plan.parent and plan.labels != plan.parent.manifest.labels:
+            # A blank output layer passes the others almost no gradient, which wastes a short run.
+            first, second = (
+                network_features(network, each, world) for each in (self.training, self.validation)
+            )
+            recipe = msgspec.structs.replace(frozen(len(self.training)), balance=plan.recipe.balance)
+            fit_output(network.split()[1], first, second, recipe, seed, world)
+        trainer = Trainer(network, plan.recipe, seed, world, checkpoints)
+        training = random_views(self.training, plan.recipe, seed, world.device)
+        trainer.fit(training, centre_views(self.validation, world.device), self.remark)
+        if not world.leads:
+            return None
+        return _Trained(
+            network,
+            trainer,
+            assess_network(network, trainer, self.training, self.validation, self._empty_images()),
+        )
+
+    def _register(self, trained: _Trained) -> Version:
+        plan, parent, (model, trainer, assessment) = self.plan, self.plan.parent, trained
         manifest = Manifest(
-            network=plan.entry.name,
+            network=plan.network,
             network_options=plan.options,
             preprocessing=plan.preprocessing,
             labels=plan.labels,
             synsets=plan.synsets,
-            scales=plan.entry.scales,
+            scales=plan.scales,
             origin=Origin(
                 kind="trained",
                 source=data_name(self.job.data),
                 licence=parent.manifest.origin.licence if parent else None,
                 parent=str(parent) if parent else None,
             ),
-            fingerprint=self.fingerprint,
-            details={"training": self._record(trainer)},
+            fingerprint=self._version_fingerprint,
+            details={"training": self._record(trainer, assessment)},
         )
+        apply_temperature(model if isinstance(model, nn.Linear) else model.split()[1], assessment.temperature)
+        extend = partial(add_output, detector=assessment.detector)
         with scratch_folder() as scratch:
             save_seen(self.seen, seen := scratch / SEEN)
-            return register_network(self.registry, plan.name, network, manifest, {SEEN: seen})
+            if isinstance(model, Network):
+                return register_network(self.registry, plan.name, model, manifest, {SEEN: seen}, extend)
+            assert parent
+            return register_head(self.registry, plan.name, parent, model, manifest, {SEEN: seen}, extend)
 
-    def _record(self, trainer: Trainer) -> Any:
+    def _record(self, trainer: Trainer, assessment: Assessment) -> Any:
         record = {
             "mode": self.plan.mode,
             "seed": self.job.seed,
-            "accuracy": trainer.kept.val_accuracy,
+            **assessment.record(self.plan.labels),
             "epoch": trainer.kept.epoch,
             "images": {
                 "train": len(self.training),
@@ -195,6 +256,7 @@ class _Run:
             },
             "device": self.world.device.type,
             "processes": self.world.size,
+            "run": self.fingerprint,
             "recipe": self.plan.recipe,
             "curves": trainer.curves,
         }

@@ -44,6 +44,13 @@ def start_output(network: Network, classes: int) -> None:
     nn.init.ones_(network.get_parameter(f"{network.output_name}.bias"))
 
 
+def blank_output(features: int, classes: int) -> nn.Linear:
+    layer = nn.Linear(features, classes)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 def grow_vgg(deeper: Network, shallow: Network) -> None:
     """Take the first four convolutions and the hidden linear layers of a trained VGG A.
 

@@ -34,6 +34,11 @@ class World:
             return None
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
+    def wait(self) -> None:
+        """Until the device has done all that is queued."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     def sum(self, values: Tensor) -> Tensor:
         values = values.clone()
         if self.size > 1:
@@ -45,6 +50,11 @@ class World:
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0)
         return box[0]
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """Queue the copy. A plain one would wait for all the device's earlier work, and then leave it idle."""
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
 
 
 @contextmanager

@@ -8,12 +8,13 @@ import msgspec
 import numpy as np
 
 from cnnreg.datasets import data_name, open_dataset
+from cnnreg.datasets.samples import Remark
 from cnnreg.errors import listing
 from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation.measuring import BASELINE
 from cnnreg.service.evaluation.metrics import FEW_IMAGES, balanced_accuracy
 from cnnreg.service.evaluation.statistics import Interval, binomial_tail, difference_interval, p_value
-from cnnreg.service.evaluation.trials import Method, Remark, Trial, run_trial
+from cnnreg.service.evaluation.trials import Method, Trial, run_trial
 
 # How often chance alone may make any one of the classes look lost. A wrong refusal costs a second look, and
 # a wrong promotion costs a class, so this is laxer than the usual 0.05.

@@ -7,12 +7,13 @@ from pathlib import Path
 import msgspec
 
 from cnnreg.datasets import Sample, data_name, open_dataset, open_images
+from cnnreg.datasets.samples import Remark
 from cnnreg.errors import UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation import metrics
 from cnnreg.service.evaluation.metrics import ByClass, Coverage
 from cnnreg.service.evaluation.statistics import Interval, interval, p_value
-from cnnreg.service.evaluation.trials import TOP, Answers, Method, Remark, Trial, run_trial
+from cnnreg.service.evaluation.trials import TOP, Answers, Method, Trial, run_trial
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.devices import choose_devices
 from cnnreg.service.requests.ensemble import Ensemble

@@ -1,5 +1,6 @@
 """The figures that `train` and `evaluate` give, from true and answered classes. Shares run from 0 to 1."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -87,16 +88,13 @@ def by_class(truth: Classes, answers: Classes, labels: Sequence[str]) -> ByClass
         )
         classes.append(figures)
     measured = [each for each in classes if each.images]
-    cells, counts = np.unique(truth.astype(np.int64) * len(labels) + answers, return_counts=True)
+    cells = Counter(zip(truth.tolist(), answers.tolist(), strict=True))
     return ByClass(
         balanced_accuracy=balanced_accuracy(truth, truth == answers),
         balanced_interval=mean_interval([c.right for c in measured], [c.images for c in measured]),
         majority=max(images) / len(truth),
         classes=classes,
-        confusion=[
-            (*divmod(cell, len(labels)), count)
-            for cell, count in zip(cells.tolist(), counts.tolist(), strict=True)
-        ],
+        confusion=sorted((row, column, count) for (row, column), count in cells.items()),
     )
 
 

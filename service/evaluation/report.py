@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
-from PIL import Image
 
 from cnnreg.datasets import Sample
-from cnnreg.images import read_image
-from cnnreg.pages import figure_uri, image_uri, write_page
+from cnnreg.pages import figure_uri, thumbnail_uri, write_page
 from cnnreg.service.evaluation.gate import Comparison, Pairing
 from cnnreg.service.evaluation.measuring import Evaluation, Result
 from cnnreg.service.evaluation.trials import Answers, Mask
@@ -20,7 +18,6 @@ _CLASSES = 25  # a page shows all classes up to this many, and otherwise this ma
 _CONFUSIONS = 12
 _MISTAKES = 24
 _DIFFERENCES = 60  # of each kind
-_THUMBNAIL = 192  # pixels
 
 
 class _Confusion(NamedTuple):
@@ -138,7 +135,4 @@ def _answer(model: _Model, row: int) -> _Answer:
 
 
 def _thumbnail(sample: Sample) -> str:
-    picture = read_image(sample.read(), _THUMBNAIL)
-    zoom = _THUMBNAIL / max(picture.width, picture.height)
-    width, height = (max(1, round(side * zoom)) for side in (picture.width, picture.height))
-    return image_uri(Image.fromarray(picture.resized(width, height)))
+    return thumbnail_uri(sample.read())

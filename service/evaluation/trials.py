@@ -1,8 +1,8 @@
 """Running labelled images through the one inference path."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from cnnreg.datasets import Sample, match_classes
+from cnnreg.datasets.samples import Remark
 from cnnreg.datasets.seen import seen_by
 from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.classifier import Classifier
 from cnnreg.service.inference import protocols
 
-Remark = Callable[[str], None]
 Mask = NDArray[np.bool_]
 
 TOP = 5
@@ -49,8 +49,10 @@ class Answers:
     images_per_second: float
 
     def take(self, rows: Mask) -> Answers:
-        columns = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
-        return replace(self, **columns)
+        columns = self.truth[rows], self.guesses[rows], self.confidence[rows], self.views[rows]
+        return Answers(
+            *columns, None if self.unfamiliar is None else self.unfamiliar[rows], self.images_per_second
+        )
 
     def right(self, top: int = 1) -> Mask:
         return np.asarray((self.guesses[:, :top] == self.truth[:, None]).any(1))
@@ -136,9 +138,9 @@ def _answer(
     guesses = np.zeros((count, min(TOP, len(classifier.labels))), np.intp)
     confidence, views = np.zeros(count, np.float32), np.zeros(count, np.intp)
     unfamiliar, can_tell = np.zeros(count, bool), False
-    list(classifier.scores([_content(samples[0])]))  # the first run sets the graph up, and is not timed
+    list(classifier.scores([samples[0].content()]))  # the first run sets the graph up, and is not timed
     started = time.perf_counter()
-    outcomes = classifier.scores(map(_content, samples), TOP, probabilities=False)
+    outcomes = classifier.scores(map(Sample.content, samples), TOP, probabilities=False)
     for row, outcome in enumerate(tqdm(outcomes, classifier.tta, count, False, unit=" images", disable=None)):
         if isinstance(outcome, InputError):
             failures.setdefault(row, f"{samples[row].source}: {outcome}")
@@ -149,13 +151,6 @@ def _answer(
             unfamiliar[row], can_tell = bool(outcome.unfamiliar), outcome.unfamiliar is not None
     speed = int((views > 0).sum()) / (time.perf_counter() - started)
     return Answers(truth, guesses, confidence, views, unfamiliar if can_tell else None, speed)
-
-
-def _content(sample: Sample) -> bytes | CnnregError:
-    try:
-        return sample.read()
-    except InputError as error:
-        return error
 
 
 def _is_among(sample: Sample, digests: set[int]) -> bool:

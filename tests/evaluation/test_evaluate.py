@@ -2,6 +2,7 @@ import base64
 import io
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,7 +127,8 @@ def test_images_that_the_model_fails_on_are_not_skipped(registry, data):
 def test_training_images_are_left_out_under_any_name(registry, data, tmp_path):
     trained = register_trained_on(registry, open_dataset(data).train[:10], tmp_path)
     quantize(registry, str(trained), data, min_agreement=0)
-    shutil.copy(open_dataset(data).train[0].source, data / "gnu" / "renamed.png")
+    first = Path(open_dataset(data).train[0].source)
+    shutil.copy(first, first.with_name("renamed.png"))
 
     for reference in ("tiny:2", "tiny-int8", "tiny:1+tiny:2"):
         remarks = []
@@ -209,7 +211,7 @@ def test_the_command_prints_attaches_and_lists_unreadable_files(registry, data, 
     (data / "cat" / "broken.jpg").unlink()
     printed = cnnreg("evaluate", "tiny", data, *common).stdout
     assert all(f"{centre[figure]:.2%}" in printed for figure in ("top1", "balanced_accuracy", "majority"))
-    assert all(heading in printed for heading in ("RECALL", "PRECISION", "AS 6", "COVERAGE"))
+    assert all(heading in printed for heading in ("RECALL", "PRECISION", "AS #6", "COVERAGE"))
     refused = cnnreg("evaluate", "tiny", data, "--report", tmp_path / "labels.csv", *common, expect=2)
     assert ".html" in refused.stderr
 

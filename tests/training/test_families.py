@@ -48,7 +48,7 @@ def test_the_recipe_lowers_the_loss(shared_data, name, steps):
     network.preprocess = fit_preprocessing(examples, recipe)
 
     trainer, centres = Trainer(network, recipe, 0, world), centre_views(examples, world.device)
-    before, _ = trainer.measure(centres)
+    before = trainer.measure(centres).loss
     trainer.fit(random_views(examples, recipe, 0, world.device), centres, lambda _: None)
     # With a class for each photo, only a network that tells them apart gets below log(PHOTOS).
     assert trainer.kept.val_loss < min(before, math.log(PHOTOS)) - 0.01

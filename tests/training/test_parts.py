@@ -1,12 +1,16 @@
 """Recipes, augmentation, preprocessing and the loop, each against a plain reference."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import balanced_accuracy_score
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torchvision import transforms
 
 from cnnreg.converters.catalogue import CATALOGUE, lookup
@@ -14,12 +18,14 @@ from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.preprocessing import Normalize, normalize_contrast
 from cnnreg.converters.training import crops, examples, weights
 from cnnreg.converters.training.augmentation import augment, shift
+from cnnreg.converters.training.checkpoints import Checkpoints, Identity
 from cnnreg.converters.training.examples import Examples
-from cnnreg.converters.training.feeds import Feed, as_images
+from cnnreg.converters.training.feeds import Feed, as_images, random_views
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.recipes import Recipe, from_scratch
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.world import World, join
+from cnnreg.datasets import Sample
 from cnnreg.errors import UnavailableError, UsageError
 from cnnreg.registry.manifest import Preprocessing
 from cnnreg.service.inference import devices
@@ -59,12 +65,14 @@ def test_overrides():
 
 
 @pytest.mark.parametrize("size", [(301, 200), (200, 333)])
-def test_the_centre_crop_is_torchvisions(size):
+def test_the_centre_crop_is_torchvisions(size, tmp_path):
     image = picture(*size)
     expected = transforms.CenterCrop(224)(transforms.Resize(256)(image))
-    np.testing.assert_array_equal(
-        crops.centre_crop(encode(image), lookup("resnet18").preprocessing), expected
+    image.save(tmp_path / "image.png")
+    found, _ = examples.survey(
+        [Sample(str(tmp_path / "image.png"), "")], [0], lookup("resnet18").preprocessing, True
     )
+    np.testing.assert_array_equal(found.held[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +90,65 @@ def test_random_crops_cover_their_range_of_scales(crop, fields, narrowest, wides
     widths = [np.ptp(view) / 255 for view in views]
     assert narrowest - 0.01 < min(widths) < narrowest + 0.1
     assert widest - 0.1 < max(widths) < widest + 0.01
+
+
+@pytest.mark.parametrize("crop", [crops.random_crop, crops.area_crop])
+@pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
+def test_random_crops_fit_the_image_as_the_version_does(crop, fit):
+    """The image is four times as wide as high, and grows brighter to the right."""
+    ramp = encode(Image.fromarray(np.tile(np.arange(56, 256, dtype=np.uint8), (50, 1))))
+    steps = Preprocessing(resize=24, crop=24, resize_width=32, crop_width=32, mean=(0,), std=(1,), fit=fit)
+    recipe, random = PLAIN.overridden({"min_area": 0.9}), np.random.default_rng(0)
+    for view in (crop(ramp, steps, recipe, random) for _ in range(10)):
+        assert view.shape == (24, 32, 3)
+        assert (np.ptp(view[12]) > 110) == (fit != "crop")
+        assert (view[0].max() == 0) == (fit == "pad")
+
+
+class _Uploads(TorchDispatchMode):
+    """Records, for each tensor that goes to the device, whether the CPU would wait for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = []
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        result, options = operator(*arguments, **(options or {})), options or {}
+        if any(
+            isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in tree_leaves(arguments)
+        ):
+            self.waits += [not options.get("non_blocking")] * getattr(result, "is_meta", False)
+        return result
+
+
+def test_a_chunk_reaches_the_device_without_waiting_for_it():
+    shape = Preprocessing(resize=8, crop=8, mean=(0,) * 3, std=(1,) * 3)
+    held = Examples([None] * 4, np.arange(4), None, shape, np.zeros((4, 8, 8, 3), np.uint8))
+    recipe = PLAIN.overridden({"shift": 1, "mirror": True, "distortion": 0.1, "colour_noise": 0.1})
+    views = random_views(held, recipe, 0, torch.device("meta"))
+    with _Uploads() as uploads:
+        next(views.inputs([np.arange(4)], 1))
+    assert uploads.waits == [False] * 3  # the pixels, and two constants of the augmentation
+    assert views.classes.is_cpu  # indexing them on the device would wait for the positions
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+def test_an_epoch_waits_for_a_gpu_far_less_often_than_it_has_chunks(recwarn):
+    device, inputs, classes = (
+        torch.device("cuda", 0),
+        torch.randn(256, 4, device="cuda"),
+        torch.arange(256) % 2,
+    )
+    chunks = Feed(classes, lambda chunks, _: (inputs[: len(chunk)] for chunk in chunks))
+    trainer = Trainer(nn.Linear(4, 2), PLAIN.overridden({"batch_size": 128, "chunk": 2}), 0, World(device))
+    warnings.simplefilter("always")
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        trainer.fit(chunks, chunks, print)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 0 < sum("synchroniz" in str(each.message) for each in recwarn) < 32
 
 
 def test_shifts_reach_every_offset():
@@ -158,7 +225,10 @@ def test_the_loop_is_plain_sgd_with_auxiliary_losses():
     reference, images, classes = copy.deepcopy(network), torch.randn(8, 3, 2, 2), torch.arange(8) % 3
     fields = {"epochs": 4, "chunk": 3, "milestones": "0.5", "weight_decay": 0.01, "conv_rate": 0.5}
     trainer = Trainer(
-        network, PLAIN.overridden({**fields, "auxiliary_weight": 0.3, "max_gradient": 0.5}), 0, CPU
+        network,
+        PLAIN.overridden({**fields, "auxiliary_weight": 0.3, "max_gradient": 0.5, "balance": False}),
+        0,
+        CPU,
     )
     trainer.fit(feed(images, classes), feed(images, classes), print)
 
@@ -187,6 +257,40 @@ def test_the_best_epoch_is_the_one_kept():
     trainer.fit(feed(inputs, classes), contrary, print)
     best = max(epoch.val_accuracy for epoch in trainer.curves)
     assert trainer.measure(contrary)[1] == trainer.kept.val_accuracy == best > trainer.curves[-1].val_accuracy
+
+
+def test_the_best_epoch_goes_by_balanced_accuracy():
+    inputs, classes = torch.randn(200, 1), (torch.arange(200) < 20).long()
+    inputs[:, 0] += 1.5 * classes
+    model, data = nn.Linear(1, 2), feed(inputs, classes)
+    model.load_state_dict({"weight": torch.tensor([[0.0], [1.5]]), "bias": torch.tensor([0, -1.1])})
+    fields = {"epochs": 6, "keep": "best", "rate": 0.002, "balance": False}  # it drifts to the majority
+    trainer = Trainer(model, PLAIN.overridden(fields), 0, CPU)
+    trainer.fit(data, data, print)
+    expected = balanced_accuracy_score(classes, model(inputs).argmax(1))
+    assert trainer.kept.val_balanced_accuracy == pytest.approx(expected)
+    assert trainer.kept.val_balanced_accuracy == max(epoch.val_balanced_accuracy for epoch in trainer.curves)
+    assert trainer.kept.val_accuracy < trainer.curves[-1].val_accuracy
+
+
+@pytest.mark.parametrize("stopped_after", [2, 4])
+def test_a_checkpoint_of_format_1_keeps_its_best_epoch(tmp_path, stopped_after):
+    inputs, classes = torch.randn(32, 4), torch.arange(32) % 2
+    inputs[:, 0] += classes
+    feeds, start = (feed(inputs, classes), feed(inputs, 1 - classes)), nn.Linear(4, 2)
+    recipe = PLAIN.overridden({"epochs": 4, "keep": "best", "rate": 0.01})
+    saved, states = Checkpoints(tmp_path / "run.pt", Identity("run", "run"), None, None), []
+    unbroken = Trainer(copy.deepcopy(start), recipe, 0, CPU, saved)
+    unbroken.fit(*feeds, lambda _: states.append(saved.load()))
+    old = states[stopped_after - 1]
+    del old["answers"]
+    for epoch in old["curves"]:
+        del epoch["val_balanced_accuracy"]
+    saved.save(old)
+    resumed = Trainer(start, recipe, 0, CPU, saved)
+    resumed.fit(*feeds, print)
+    assert resumed.kept.epoch == unbroken.kept.epoch == 1
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")

@@ -22,6 +22,7 @@ from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
 from cnnreg.registry.manifest import CONVOLUTIONAL
 from cnnreg.service.evaluation import evaluate
 from tests.support import CNNREG, cnnreg, json_lines, register_tiny
+from tests.training.support import assert_served_as_trained
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 QUICK = {"epochs": 5, "batch_size": 8, "rate": 0.01, "hold_out": 0.25}
@@ -39,14 +40,10 @@ def weights_of(registry, version):
     return load_network(registry, registry.resolve(str(version))).state_dict()
 
 
-def assert_served_as_trained(registry, version, data):
-    record = version.manifest.details["training"]
-    evaluation = evaluate(registry, str(version), data, device="cpu")
-    (result,), (answers,) = evaluation.results, evaluation.answers
-    assert (result.images, result.top1) == (record["images"]["held_out"], record["accuracy"])
-    if record["accuracy"] == 1:  # so the top probabilities are the true classes'
-        loss = -torch.tensor(answers.confidence).log().mean().item()
-        assert loss == pytest.approx(record["curves"][record["epoch"] - 1]["val_loss"], abs=1e-3)
+def uncalibrated_weights_of(registry, version):
+    temperature = version.manifest.details["training"]["temperature"]
+    weights = weights_of(registry, version)
+    return weights | {key: weights[key] * temperature for key in ("fc3.weight", "fc3.bias")}
 
 
 def test_a_run_learns_registers_and_is_not_repeated(registry, stripes, tmp_path):
@@ -100,7 +97,8 @@ def test_fine_tuning_changes_every_layer_and_remembers_the_parents_images(regist
     before, after = weights_of(registry, parent), weights_of(registry, child)
     assert not any(torch.equal(before[key], after[key]) for key in before)
     record = child.manifest.details["training"]
-    assert record["accuracy"] == max(epoch["val_accuracy"] for epoch in record["curves"]) > 0.9
+    balanced = [epoch["val_balanced_accuracy"] for epoch in record["curves"]]
+    assert balanced[record["epoch"] - 1] == max(balanced) > 0.9
     assert child.manifest.origin.parent == "lenet5:1"
     assert_served_as_trained(registry, child, data)
     assert evaluate(registry, "mine", first).results[0].trained_on == 45
@@ -165,7 +163,7 @@ def test_a_run_that_diverges_late_carries_on_at_a_lower_rate(registry, stripes, 
     assert "Resuming after epoch 2" in remarks
     kept = kept_epochs(epochs, version)
     assert list(kept) == list(range(6))
-    torch.testing.assert_close(weights_of(registry, version), load_file(kept[2]))  # as the rate is near 0
+    torch.testing.assert_close(uncalibrated_weights_of(registry, version), load_file(kept[2]))  # rate near 0
     assert run(registry, data, overrides=gentle) != version
 
 
@@ -193,7 +191,9 @@ def test_a_killed_run_resumes_to_the_same_weights(registry, stripes, tmp_path):
 
     epochs, (printed,) = kept_epochs(tmp_path / "epochs", version), json_lines(resumed.stdout)
     assert list(epochs) == list(range(7))
-    torch.testing.assert_close(load_file(epochs[printed["epoch"]]), final)
+    torch.testing.assert_close(
+        load_file(epochs[printed["epoch"]]), uncalibrated_weights_of(registry, version)
+    )
     with pytest.raises(ConflictError, match="another run"):
         run(registry, tmp_path / "stripes", keep_epochs=tmp_path / "epochs")
 

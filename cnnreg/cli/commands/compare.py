@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from cnnreg.cli.figures import print_comparison
+from cnnreg.cli.figures import print_comparison, report_option
 from cnnreg.cli.options import device_option, json_option, option, registry_option
 from cnnreg.cli.output import SOME_RECORDS_FAILED, printable, remark
 
@@ -14,12 +14,7 @@ from cnnreg.cli.output import SOME_RECORDS_FAILED, printable, remark
 @click.argument("candidate", metavar="B")
 @click.argument("data", type=click.Path(path_type=Path))
 @option("--tta", default="center", metavar="PROTOCOL", help="The test-time protocol of both.")
-@option(
-    "--report",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    metavar="FILE.html",
-    help="Also write a page with the images on which they differ.",
-)
+@report_option
 @device_option
 @registry_option
 @json_option
@@ -36,7 +31,8 @@ def compare(
     """Compare two versions on the same labelled images, overall and by class.
 
     A is the current version and B the candidate. It says whether `alias --gate DATA` would let B replace
-    A, and moves nothing. Images that either was trained on are left out.
+    A, and moves nothing. Images that either was trained on are left out. The report shows the images on
+    which they differ.
 
     \b
     cnnreg compare birds@prod birds:4 holdout/ --report differences.html

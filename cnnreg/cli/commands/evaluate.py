@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cnnreg.cli.boxes import evaluate_boxes, refuse_with_boxes
-from cnnreg.cli.figures import class_table, with_interval
+from cnnreg.cli.figures import print_classes, print_majority, report_option, with_interval
 from cnnreg.cli.options import device_option, json_option, option, registry_option, scales_option
 from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, print_table, printable, remark
 from cnnreg.errors import CnnregError
@@ -33,12 +33,7 @@ if TYPE_CHECKING:
 )
 @option("--boxes", is_flag=True, help="DATA is a CSV of boxes: measure `locate` by its error and mAP.")
 @scales_option
-@option(
-    "--report",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    metavar="FILE.html",
-    help="Also write a page with a chart, the confusion matrix and the worst mistakes.",
-)
+@report_option
 @device_option
 @registry_option
 @json_option
@@ -121,13 +116,12 @@ def _print_protocols(results: Sequence[Result]) -> None:
     )
     accuracies = (f"{name} (95% CI)" for name in ("TOP-1", "BALANCED", "TOP-5"))
     print_table(("PROTOCOL", *accuracies, "VIEWS", "IMAGES/S", "FIXED", "BROKE", "P"), rows)
-    click.echo(f"Always answering the commonest class would give a top-1 of {baseline.majority:.2%}.")
+    print_majority(baseline)
 
 
 def _print_details(result: Result) -> None:
     click.echo(f"\nUnder {result.tta}:")
-    header, *rows = class_table(result)
-    print_table(header, rows)
+    print_classes(result)
     click.echo(f"\nThe calibration error is {100 * result.calibration_error:.1f} points.")
     accepted = (
         (f"{row.threshold:.2f}", f"{row.coverage:.1%}", with_interval(row.accuracy, row.accuracy_interval))

@@ -1,6 +1,8 @@
 """`cnnreg train`."""
 
 import os
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
@@ -8,7 +10,8 @@ from click.core import ParameterSource
 
 from cnnreg.cli.boxes import refuse_with_boxes, train_boxes
 from cnnreg.cli.commands.export import network_options
-from cnnreg.cli.options import device_option, json_option, option, registry_option, scales_option
+from cnnreg.cli.figures import print_training
+from cnnreg.cli.options import device_option, json_option, note_option, option, registry_option, scales_option
 from cnnreg.cli.output import print_json, printable, remark
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -24,12 +27,15 @@ def _parse_settings(
 
 
 @click.command()
-@click.argument("network", required=False)
-@click.argument("data", type=click.Path(path_type=Path), required=False)
+@click.argument("arguments", metavar="[NETWORK] DATA", nargs=-1)
 @option(
     "--from", "parent", metavar="REF", help="Fine-tune this version, or grow a deeper VGG from this vgg11."
 )
-@option("--freeze", is_flag=True, help="With --from: train only a new softmax, which is far quicker.")
+@option(
+    "--freeze",
+    is_flag=True,
+    help="With --from: train only a new softmax. It is far quicker, and suits any version with features.",
+)
 @option(
     "--boxes",
     type=click.Path(path_type=Path),
@@ -38,7 +44,7 @@ def _parse_settings(
 )
 @option("--detect", is_flag=True, help="With --boxes: learn classes too, and find several objects or none.")
 @scales_option
-@option("--name", help="The name to register under.  [default: NETWORK]")
+@option("--name", help="The name to register under.  [default: NETWORK, or else DATA's name]")
 @option("--epochs", type=click.IntRange(min=1), help="The recipe's schedule is scaled to fit.")
 @option("--batch-size", type=click.IntRange(min=1), help="A smaller batch lowers the rate in proportion.")
 @option("--rate", type=click.FloatRange(min=0, min_open=True), help="The learning rate at its highest.")
@@ -66,12 +72,12 @@ def _parse_settings(
     help="Carry on a run whose loss became NaN, at another --rate.",
 )
 @option("--keep-epochs", type=_FOLDER, help="Keep the weights of every epoch in this folder.")
+@note_option
 @device_option
 @registry_option
 @json_option
 def train(
-    network: str | None,
-    data: Path | None,
+    arguments: tuple[str, ...],
     parent: str | None,
     freeze: bool,
     boxes: Path | None,
@@ -87,36 +93,49 @@ def train(
     checkpoints: Path | None,
     resume: Path | None,
     keep_epochs: Path | None,
+    note: str | None,
     device: str,
     location: str | None,
     as_json: bool,
 ) -> None:
     """Train a network by its paper's recipe, or fine-tune one; then export and register it.
 
-    DATA is a folder of class folders, a CSV of file and class, or a folder of IDX files. Prints the
-    new version's reference. After a kill, the same command resumes from the last whole epoch.
+    DATA is a folder of class folders, a CSV of file and class, or another usual layout. With --from,
+    NETWORK can be left out. Prints the new version's reference, and its figures by class. After a kill,
+    the same command resumes from the last whole epoch.
 
     \b
-    cnnreg train resnet18 photos/ --from resnet18 --freeze --name birds
+    cnnreg train photos/ --from resnet18 --freeze --name birds
+    cnnreg train lenet5 digits/
     cnnreg train --boxes boxes.csv --from resnet50
     """
     # Read as torch loads. OpenMP's usual 300,000 spins take the core from the thread that is waited for
     # when the machine is busy; none at all would slow an idle one.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    if len(arguments) > 2:
+        raise click.UsageError(f"give NETWORK and DATA at most, not {len(arguments)} arguments")
     if boxes:
-        unused = {"DATA": data, "--batch-size": batch_size, "--rate": rate, "--set": settings}
-        unused |= {"--keep-epochs": keep_epochs, "--resume": resume}
+        unused: dict[str, object] = {
+            "DATA": arguments[1:],
+            "--batch-size": batch_size,
+            "--rate": rate,
+            "--set": settings,
+        }
+        unused |= {"--keep-epochs": keep_epochs, "--resume": resume, "--note": note}
         refuse_with_boxes(unused | {f"--{key}": True for key in options})
         chosen = {"detect": detect, "name": name, "scales": scales, "epochs": epochs, "seed": seed}
+        network = arguments[0] if arguments else None
         train_boxes(network, parent, location, as_json, boxes=boxes, device=device, **chosen)
         return
     if detect:
         raise click.UsageError("--detect needs --boxes FILE.csv")
     if scales and click.get_current_context().get_parameter_source("scales") is ParameterSource.COMMANDLINE:
         raise click.UsageError("--scales needs --boxes FILE.csv")
-    if network is None or data is None:
-        raise click.UsageError("give NETWORK and DATA, or --boxes FILE.csv --from REF")
+    if len(arguments) < (1 if parent else 2):
+        raise click.UsageError(
+            "give NETWORK and DATA, or DATA and --from REF, or --boxes FILE.csv --from REF"
+        )
 
     from cnnreg.converters.training.plan import Job
     from cnnreg.converters.training.run import train
@@ -124,8 +143,8 @@ def train(
 
     shorthands = {"epochs": epochs, "batch_size": batch_size, "rate": rate}
     job = Job(
-        network=network,
-        data=data,
+        network=arguments[0] if len(arguments) == 2 else None,
+        data=Path(arguments[-1]),
         name=name,
         options=options,
         parent=parent,
@@ -137,8 +156,15 @@ def train(
         keep_epochs=keep_epochs,
         resume=resume,
     )
-    version = train(Registry(location), job, lambda message: remark(printable(message)))
-    if version and as_json:
-        print_json({"model": str(version), "network": network, **version.manifest.details["training"]})
-    elif version:
+    registry = Registry(location)
+    version = train(registry, job, lambda message: remark(printable(message)))
+    if version is None:
+        return
+    registry.annotate(version, note)
+    record = version.manifest.details["training"]
+    with redirect_stdout(sys.stderr):  # standard output has the reference alone, for scripts
+        print_training(record, version.manifest.labels)
+    if as_json:
+        print_json({"model": str(version), "network": version.manifest.network, **record})
+    else:
         click.echo(version)
