@@ -151,6 +151,7 @@ services:
     ports: ["127.0.0.1:${CNNREG_PROMETHEUS_PORT:-9090}:9090"]
     volumes:
       - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     healthcheck:
       test: [CMD, wget, -q, -O, "-", "http://127.0.0.1:9090/-/ready"]

@@ -71,6 +71,19 @@ def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, r
     assert counter("default_stream_launches").value == 0
 
 
+@pytest.mark.slow
+def test_vgg16s_crops_and_multi_scale_fit_in_7_gb(tmp_path):
+    cnnreg("export", "vgg16", "--untrained", "--registry", tmp_path)
+    with Engine(open_backend("cuda:0")) as engine:
+        engine.backend.limit_memory(12 * GIB, lambda: False)  # the default on a card of 16
+        options = {"registry": Registry(tmp_path), "engine": engine}
+        models = [Classifier("vgg16:1", tta=tta, **options) for tta in ("ten-crop", "multi-scale")]
+        for model in models * 2:
+            run_all(model, 200)
+            eventually(planning_has_ended)
+        assert counter("bytes").value < 7e9
+
+
 def test_protocols_that_stop_early_plan_nothing_beyond_their_full_forms(engine, registry):
     full = [
         Classifier("resnet50:1", registry=registry, engine=engine, tta=tta)

@@ -17,7 +17,8 @@ from tests.support import ROOT
 @pytest.mark.skipif(
     not (find_spec("cupy") and shutil.which("cc")), reason="needs Linux x86-64 and a C compiler"
 )
-def test_placement_plans_and_memory(tmp_path):
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_placement_plans_and_memory(tmp_path, marks):
     """In a process of its own, since the real libraries may be loaded in this one."""
     build(tmp_path)
     environment = fake_gpu.environment("null", NULL_CUDA=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
@@ -27,6 +28,7 @@ def test_placement_plans_and_memory(tmp_path):
         "pytest",
         "-q",
         "--tb=short",
+        f"-m={marks}",
         Path(__file__).with_name("null_cuda_scenarios.py"),
     ]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
