@@ -18,7 +18,7 @@ from cnnreg.errors import IntegrityError, NotFoundError, UnavailableError, Usage
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
 from cnnreg.registry.manifest import WEIGHTS, Activation, Manifest, Origin, Preprocessing
-from cnnreg.service.inference.protocols import MAX_SCALE
+from cnnreg.service.inference.protocols import MAX_SCALE, PUBLISHED_THRESHOLDS
 
 if TYPE_CHECKING:
     from cnnreg.converters.networks import Network
@@ -195,6 +195,7 @@ def _manifest(
         synsets=imagenet_synsets() if labels == imagenet_labels() else (),
         activation=activation,
         default_protocol="adaptive" if as_published else "center",
+        thresholds=PUBLISHED_THRESHOLDS if as_published else {},
         scales=tuple(sorted(scales)),
         origin=origin,
     )

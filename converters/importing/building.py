@@ -8,6 +8,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+RESHAPING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+
 
 class Builder:
     """Makes nodes, and keeps them in order for a graph to take. An array input becomes a constant."""
@@ -16,9 +18,9 @@ class Builder:
         self.nodes: list[ir.Node] = []
 
     def __call__(
-        self, operator: str, *inputs: ir.Value | np.ndarray[Any, Any], **attributes: Any
+        self, operator: str, *inputs: ir.Value | np.ndarray[Any, Any] | None, **attributes: Any
     ) -> ir.Value:
-        values = [x if isinstance(x, ir.Value) else self("Constant", value=ir.tensor(x)) for x in inputs]
+        values = [self("Constant", value=ir.tensor(x)) if isinstance(x, np.ndarray) else x for x in inputs]
         self.nodes.append(ir.node(operator, values, attributes))
         return self.nodes[-1].outputs[0]
 

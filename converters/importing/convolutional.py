@@ -1,20 +1,27 @@
 """The fully-convolutional form of a classifier graph that ends in global pooling.
 
-The pooling becomes a window that slides. Each of its cells then goes through the head as if it were an
-image of the batch, so the head can be of any kind and needs no change.
+The pooling becomes a window that slides, and the head, which worked on one vector for each image, is
+rewritten to work on each cell of a map.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Set
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from msgspec.structs import replace
-from onnx_ir.passes import common as passes
 
-from cnnreg.converters.importing.building import Builder, computed_from, name_output, spatial_axes, to_proto
+from cnnreg.converters.importing.building import (
+    RESHAPING,
+    Builder,
+    computed_from,
+    name_output,
+    spatial_axes,
+    to_proto,
+)
 from cnnreg.converters.importing.trial import made_up_pictures
 from cnnreg.converters.runtime import Graph, GraphError, exposing
 from cnnreg.registry.manifest import Grid, Manifest
@@ -27,6 +34,22 @@ _TALLER, _WIDER = 37, 192
 _TOLERANCE = 2e-2  # of the largest logit: room for half-precision and integer graphs
 # The short sides of `multi-scale`, in sevenths of the crop: 224 to 320 for a crop of 224.
 _SCALE_SEVENTHS = (7, 8, 9, 10)
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh"),
+    *(
+        "Relu",
+        "LeakyRelu",
+        "PRelu",
+        "Elu",
+        "Selu",
+        "Gelu",
+        "Sigmoid",
+        "HardSigmoid",
+        "HardSwish",
+        "Softplus",
+        "Mish",
+    ),
+}
 
 
 class _Pooling(NamedTuple):
@@ -49,17 +72,18 @@ def convolutional_form(
     probed = [
         value.name
         for node in model.graph
-        if spatial_axes(node) or node.op_type == "Reshape"
+        if spatial_axes(node)
         for value in (node.inputs[0], node.outputs[0])
         if value and value.producer() and value.name
     ]
     found = exposing(classifier, probed).run({"pixels": pictures})
     shapes: Shapes = {name: array.shape for name, array in found.items()}
     pooling = _last_global_pooling(model.graph, shapes)
-    if pooling is None or not _slide(model, pooling, shapes):
+    if pooling is None:
         return None
 
-    with suppress(GraphError):
+    with suppress(_CannotSlideError, GraphError):
+        _slide(model.graph, pooling, shapes)
         graph = Graph(to_proto(model).SerializeToString())
         same, larger = (
             graph.run({"pixels": pixels})
@@ -105,76 +129,98 @@ def _last_global_pooling(graph: ir.Graph, shapes: Shapes) -> _Pooling | None:
     return None
 
 
-def _slide(model: ir.Model, pooling: _Pooling, shapes: Shapes) -> bool:
-    """Rewrite the graph, with `class_maps` as its last output, unless something bypasses the pooling."""
-    graph, build = model.graph, Builder()
-    pooled, maps = pooling.node.outputs[0], pooling.node.inputs[0]
-    in_head = computed_from(graph, [pooled])
-    head = [node for node in graph if node is not pooling.node and node.outputs[0] in in_head]
-    for node in head:
-        if node.op_type == "Reshape":  # its target may hold the number of images, which cells outnumber
-            target = np.array([-1, *shapes[node.outputs[0].name][1:]])
-            node.replace_input_with(1, build("Constant", value=ir.tensor(target)))
-            node.attributes.pop("allowzero", None)
-    graph.extend(build.nodes)
-    passes.RemoveUnusedNodesPass()(model)
-    head = [node for node in head if node.graph is graph]
-    outside = computed_from(graph, graph.inputs) - in_head
-    if maps is None or any(outside.intersection(node.inputs) for node in head):
-        return False
-
-    build = Builder()
+def _slide(graph: ir.Graph, pooling: _Pooling, shapes: Shapes) -> None:
+    """Rewrite the graph, with `class_maps` as its last output."""
+    build, pooled, maps = Builder(), pooling.node.outputs[0], pooling.node.inputs[0]
+    assert maps is not None
     if pooling.channels_last:
         maps = build("Transpose", maps, perm=[0, 3, 1, 2])
     operator = "MaxPool" if "Max" in pooling.node.op_type else "AveragePool"
     windows = build(operator, maps, kernel_shape=[pooling.side] * 2)
-    given = {value.name or "": value for value in graph.outputs}
-    from_head = {name: value for name, value in given.items() if value in in_head}
-    by_window = _at_each_cell(build, windows, pooled, head, from_head, shapes)
-    by_cell = _at_each_cell(build, maps, pooled, head, {"logits": given["logits"]}, shapes)
+    variable, in_head = computed_from(graph, graph.inputs), computed_from(graph, [pooled])
+    by_window, by_cell = (_SlidingHead(build, variable, {pooled: each}) for each in (windows, maps))
 
+    given = {value.name or "": value for value in graph.outputs}
     classes = shapes["logits"][1]
-    outputs = [name_output(by_window["logits"], "score_map", ["n", classes, "rows", "columns"])]
+    outputs = [name_output(by_window.output(given["logits"]), "score_map", ["n", classes, "rows", "columns"])]
     for name, value in given.items():
-        if name in from_head:
+        if value in in_head:
             value.name = f"{name}_of_a_crop"
-            value = name_output(build.spatial_mean(by_window[name]), name, ["n", shapes[name][1]])
+            value = name_output(build.spatial_mean(by_window.map_of(value)), name, ["n", shapes[name][1]])
         outputs.append(value)
-    outputs.append(name_output(by_cell["logits"], "class_maps", ["n", classes, "map_rows", "map_columns"]))
+    class_maps = by_cell.output(given["logits"])
+    outputs.append(name_output(class_maps, "class_maps", ["n", classes, "map_rows", "map_columns"]))
     for node in graph:
         for value in node.outputs:
             value.shape = value.shape if value in outputs else None
     graph.extend(build.nodes)
     graph.outputs[:] = outputs
     graph.inputs[0].shape = ir.Shape(["n", "height", "width", 3])
-    graph.sort()
-    return True
 
 
-def _at_each_cell(
-    build: Builder,
-    maps: ir.Value,
-    pooled: ir.Value,
-    head: Sequence[ir.Node],
-    outputs: Mapping[str, ir.Value],
-    shapes: Shapes,
-) -> dict[str, ir.Value]:
-    """Maps of the head's outputs: a copy of it reads each cell of `maps` in place of `pooled`."""
-    cells = build("Transpose", maps, perm=[0, 2, 3, 1])
-    copies: dict[ir.Value | None, ir.Value] = {
-        pooled: build("Reshape", cells, np.array([-1, *shapes[pooled.name][1:]]))
-    }
-    for node in head:
-        inputs = [copies.get(value, value) for value in node.inputs]
-        copy = ir.Node("", node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs))
-        build.nodes.append(copy)
-        copies.update(zip(node.outputs, copy.outputs, strict=True))
-    places = build("Slice", build("Shape", cells), np.array([0]), np.array([3]))
-    layout = build("Concat", places, np.array([-1]), axis=0)
-    return {
-        name: build("Transpose", build("Reshape", copies[value], layout), perm=[0, 3, 1, 2])
-        for name, value in outputs.items()
-    }
+class _CannotSlideError(Exception):
+    """A head that reads more than the pooling gives, or has an operator with no form for maps."""
+
+
+@dataclass(frozen=True)
+class _SlidingHead:
+    """Builds, for each of a head's vectors [N, C], the map [N, C, y, x] that has one in each cell."""
+
+    build: Builder
+    variable: Set[ir.Value]  # all that depend on the pixels
+    maps: dict[ir.Value, ir.Value]  # those built so far, beginning with the pooling's
+
+    def output(self, value: ir.Value) -> ir.Value:
+        return self.build("Identity", self.map_of(value))
+
+    def map_of(self, value: ir.Value) -> ir.Value:
+        if value not in self.variable:
+            return self.build("Reshape", value, np.array([-1, 1, 1]))
+        if value not in self.maps:
+            if (node := value.producer()) is None:
+                raise _CannotSlideError
+            self.maps[value] = self._on_maps(node)
+        return self.maps[value]
+
+    def _on_maps(self, node: ir.Node) -> ir.Value:
+        build, operator = self.build, node.op_type
+        first, *others = filter(None, node.inputs)
+        settings = {name: each.value for name, each in node.attributes.items()}
+        if operator in _ELEMENTWISE:
+            return build(operator, *map(self.map_of, (first, *others)), **settings)
+        if operator == "Concat":
+            return build(operator, *map(self.map_of, (first, *others)), axis=1)
+        if operator in RESHAPING - {"Cast"} or operator == "GlobalAveragePool":
+            return self.map_of(first)
+        if not self.variable.isdisjoint(others):
+            raise _CannotSlideError
+        maps, vector = self.map_of(first), np.array([-1])
+        match operator:
+            case "Conv" if (
+                set(settings.get("pads", [0])) == {0} and settings.get("auto_pad", "NOTSET") == "NOTSET"
+            ):
+                return build("Conv", maps, *others, group=settings.get("group", 1))
+            case "Gemm" | "MatMul":
+                matrix = others[0] if settings.get("transB") else build("Transpose", others[0], perm=[1, 0])
+                biases = (build("Reshape", bias, vector) for bias in others[1:])
+                return build("Conv", maps, build("Reshape", matrix, np.array([0, 0, 1, 1])), *biases)
+            case "Softmax" | "LogSoftmax":
+                return build(operator, maps, axis=1)
+            case "ReduceMean" | "ReduceL2" if "axes" in settings:  # as in a normalisation that is spelt out
+                return build(operator, maps, axes=[1])
+            case "ReduceMean" | "ReduceL2":
+                return build(operator, maps, np.array([1]))
+            case "LayerNormalization":
+                cells = build("Transpose", maps, perm=[0, 2, 3, 1])
+                factors = (build("Reshape", each, vector) for each in others)
+                return build(
+                    "Transpose",
+                    build(operator, cells, *factors, **settings | {"axis": -1}),
+                    perm=[0, 3, 1, 2],
+                )
+            case "BatchNormalization" | "Clip" | "Cast" | "QuantizeLinear" | "DequantizeLinear":
+                return build(operator, maps, *node.inputs[1:], **settings)
+        raise _CannotSlideError
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:

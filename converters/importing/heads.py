@@ -4,13 +4,12 @@ from collections.abc import Set
 
 import onnx_ir as ir
 
-from cnnreg.converters.importing.building import Builder, computed_from
+from cnnreg.converters.importing.building import RESHAPING, Builder, computed_from
 
-_RESHAPING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 _POOLING = {"GlobalAveragePool", "AveragePool", "ReduceMean"}
 # What may lie between the output layer and the scores, given that its other operands are constants.
 _AFTER_THE_LAYER = {
-    *_RESHAPING,
+    *RESHAPING,
     *_POOLING,
     *("Softmax", "LogSoftmax", "Sigmoid", "Relu", "Add", "Sub", "Mul", "Div", "BatchNormalization"),
     *("QuantizeLinear", "DequantizeLinear"),
@@ -20,7 +19,7 @@ _AFTER_THE_LAYER = {
 def closing_activation(scores: ir.Value) -> ir.Node | None:
     """The Softmax or Sigmoid that gives these scores, if one does."""
     node = scores.producer()
-    while node and node.op_type in _RESHAPING and node.inputs[0]:
+    while node and node.op_type in RESHAPING and node.inputs[0]:
         node = node.inputs[0].producer()
     return node if node and node.op_type in ("Softmax", "Sigmoid") else None
 

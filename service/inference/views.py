@@ -92,10 +92,6 @@ def whole(sizes: Ints) -> Ints:
     return _windows(sizes, sizes, _CENTRE)
 
 
-def centre(sizes: Ints, scale: int, crop: int) -> Ints:
-    return _windows(resized(sizes, scale), crop, _CENTRE)
-
-
 def centre_crop(sizes: Ints, _scale: int, steps: Preprocessing) -> Ints:
     return _own_crops(sizes, steps, _CENTRE)
 

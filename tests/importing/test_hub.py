@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import timm
@@ -109,6 +110,8 @@ def test_a_transformer_with_independent_labels_whose_repository_offers_code(regi
     version = import_repository(registry, folder)
     assert (str(version), list(version.manifest.files)) == ("my-vit:1", [CLASSIFIER])
     assert_classifies(registry, version, model(images).logits.sigmoid())
+    graph = onnx.load(registry.file(version, CLASSIFIER), "protobuf").graph
+    assert "Shape" not in {node.op_type for node in graph.node}  # it would stall a GPU
     crops = np.stack([centre_input(encode(photo), version.manifest.preprocessing) for photo in PHOTOS])
     features = model.vit(images).last_hidden_state[:, 0].detach()
     assert_close(open_graph(registry, version, CLASSIFIER)(crops)["features"], features)
