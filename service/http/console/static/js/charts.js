@@ -14,7 +14,13 @@ export function bars(items) {
 export function histogram(items) {
   const most = Math.max(1, ...items.map(([, number]) => number));
   const column = ([label, number]) =>
-    h("li", { title: count(number) }, h("span.column", { "--share": number / most }), label, h("span.unseen", `: ${number}`));
+    h(
+      "li",
+      { title: count(number) },
+      h("span.column", { "--share": number / most }),
+      label,
+      h("span.unseen", `: ${number}`),
+    );
   return h("ol.histogram", items.map(column));
 }
 
@@ -28,15 +34,24 @@ export function plot(series, { format, ends, top }) {
   const summary = lines.map(([name, values]) => `${name}: ${format(values.at(-1))} at the end`).join("; ");
   return h(
     "figure.plot",
-    h("figcaption.row", lines.map(([name], place) => h(`span.key.series-${place}`, name))),
-    h("div.y", [top, top / 2, 0].map((tick) => h("span", format(tick)))),
+    h(
+      "figcaption.row",
+      lines.map(([name], place) => h(`span.key.series-${place}`, name)),
+    ),
+    h(
+      "div.y",
+      [top, top / 2, 0].map((tick) => h("span", format(tick))),
+    ),
     h(
       "svg",
       { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": summary },
       h("path.grid", { d: "M0 0H100M0 50H100M0 100H100" }),
       lines.map(([, values], place) => h(`path.series-${place}`, { d: outline(values, top) })).reverse(),
     ),
-    h("div.x", ends.map((end) => h("span", end))),
+    h(
+      "div.x",
+      ends.map((end) => h("span", end)),
+    ),
   );
 }
 

@@ -1,6 +1,9 @@
 // Numbers and times as text. What is missing becomes a dash.
 
-const orDash = (format) => (value, ...rest) => (value === null || value === undefined ? "–" : format(value, ...rest));
+const orDash =
+  (format) =>
+  (value, ...rest) =>
+    value === null || value === undefined ? "–" : format(value, ...rest);
 
 export const count = orDash((value) => value.toLocaleString("en"));
 export const decimal = orDash((value) => value.toLocaleString("en", { maximumSignificantDigits: 3 }));

@@ -10,7 +10,8 @@ const SENTENCES = {
   delete: ({ to }) => `Deleted version ${to}`,
   restore: ({ to }) => `Restored version ${to}`,
   note: ({ to, note }) => `${note ? "Wrote" : "Removed"} the note on version ${to}`,
-  move: ({ alias, from, to }) => (from ? `Moved ${alias} from version ${from} to ${to}` : `Pointed ${alias} at version ${to}`),
+  move: ({ alias, from, to }) =>
+    from ? `Moved ${alias} from version ${from} to ${to}` : `Pointed ${alias} at version ${to}`,
   rollback: ({ alias, to }) => `Rolled ${alias} back to version ${to}`,
   remove: ({ alias }) => `Removed ${alias}`,
   canary: ({ alias, to, share }) => `Sent ${share}% of ${alias} to version ${to}, as a canary`,
@@ -24,7 +25,11 @@ const SENTENCES = {
 
 export function historyCard(events) {
   const list = h("ol.timeline");
-  return card("History", events.length ? list : h("p.quiet", "Nothing to show."), paged(list, events.toReversed(), item, FIRST_EVENTS));
+  return card(
+    "History",
+    events.length ? list : h("p.quiet", "Nothing to show."),
+    paged(list, events.toReversed(), item, FIRST_EVENTS),
+  );
 }
 
 function item(event) {

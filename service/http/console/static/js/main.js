@@ -16,7 +16,11 @@ let leaving = new AbortController(); // stops a screen's timers and listeners
 
 function choose([section, name, number]) {
   if (section === "models") return number ? versionScreen : name ? modelScreen : modelsScreen;
-  return new Map([["compare", compareScreen], ["try", tryScreen], ["live", liveScreen]]).get(section);
+  return new Map([
+    ["compare", compareScreen],
+    ["try", tryScreen],
+    ["live", liveScreen],
+  ]).get(section);
 }
 
 async function show() {

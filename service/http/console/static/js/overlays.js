@@ -18,9 +18,10 @@ async function crops(_file, record, { windows, in_order }) {
   const each = Math.round(record.views / record.model.split("+").length);
   const seen = in_order ? windows.slice(0, each) : windows;
   const places = new Map(seen.map((window) => [String(window), window]));
-  const caption = each < seen.length
-    ? `${record.tta} stopped after ${each} of these ${seen.length} views.`
-    : `${record.tta} took ${plural(each, "view")} in ${plural(places.size, "place")}. The first is yellow.`;
+  const caption =
+    each < seen.length
+      ? `${record.tta} stopped after ${each} of these ${seen.length} views.`
+      : `${record.tta} took ${plural(each, "view")} in ${plural(places.size, "place")}. The first is yellow.`;
   return { marks: [...places.values()].map((window) => frame("crop", window)), caption };
 }
 
@@ -29,8 +30,15 @@ async function boxes(file, record, { width, height }) {
   // Only a detector's boxes are several objects. Another's are guesses at one, and would hide each other.
   const found = located.tta === "detector" ? located.boxes : located.boxes.slice(0, 1);
   const box = ({ box, label, probability }) =>
-    frame("box", box.map((value, place) => value / (place % 2 ? height : width)), `${label} ${percent(probability, 0)}`);
-  return { marks: found.map(box).reverse(), caption: `${plural(found.length, "box", "boxes")}, by the ${located.tta} method.` };
+    frame(
+      "box",
+      box.map((value, place) => value / (place % 2 ? height : width)),
+      `${label} ${percent(probability, 0)}`,
+    );
+  return {
+    marks: found.map(box).reverse(),
+    caption: `${plural(found.length, "box", "boxes")}, by the ${located.tta} method.`,
+  };
 }
 
 async function scoreMap(file, record) {
@@ -55,7 +63,9 @@ function paint(canvas, map, place) {
   const cell = (pixel, side) => (((pixel + 0.5) / MAP_PIXELS) * side - map.centre) / map.stride;
   const image = new ImageData(MAP_PIXELS, MAP_PIXELS);
   for (let y = 0; y < MAP_PIXELS; y++) {
-    const row = logits[0].map((_, column) => between((at) => logits[at][column], logits.length, cell(y, map.image_height)));
+    const row = logits[0].map((_, column) =>
+      between((at) => logits[at][column], logits.length, cell(y, map.image_height)),
+    );
     for (let x = 0; x < MAP_PIXELS; x++) {
       const heat = (between((at) => row[at], row.length, cell(x, map.image_width)) - low) / range;
       const colour = [20 + 235 * heat, 10 + 200 * heat ** 2, 70 - 40 * heat, 200 - 95 * heat];

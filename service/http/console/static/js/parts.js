@@ -30,7 +30,10 @@ export function tiles(...items) {
 /** Names and values. Those without a value are left out. */
 export function facts(values) {
   const known = Object.entries(values).filter(([, value]) => value || value === 0);
-  return h("dl.facts", known.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 /** Draws items into `list` a page at a time, which keeps long ones quick. Returns the button for more. */
@@ -49,7 +52,11 @@ export function paged(list, items, draw, size = PAGE_ITEMS) {
 /** Each column is [title, cell for an item, classes such as "number.wide-only"]. */
 export function table(items, columns, pageSize) {
   const body = h("tbody");
-  const row = (item) => h("tr", columns.map(([, cell, classes = ""]) => h(`td.${classes}`, cell(item))));
+  const row = (item) =>
+    h(
+      "tr",
+      columns.map(([, cell, classes = ""]) => h(`td.${classes}`, cell(item))),
+    );
   const titles = columns.map(([title, , classes = ""]) => h(`th.${classes}`, { scope: "col" }, title));
   return [h("div.scrolls", h("table", h("thead", h("tr", titles)), body)), paged(body, items, row, pageSize)];
 }
@@ -75,7 +82,11 @@ export function field(label, control) {
 /** Radio buttons in a row. */
 export function choices(label, options, chosen, onChoose) {
   const choice = (option) =>
-    h("label", h("input", { type: "radio", name: label, checked: option === chosen, onchange: () => onChoose(option) }), option);
+    h(
+      "label",
+      h("input", { type: "radio", name: label, checked: option === chosen, onchange: () => onChoose(option) }),
+      option,
+    );
   return h("fieldset.field", h("legend", label), h("div.choices", options.map(choice)));
 }
 

@@ -17,7 +17,11 @@ export function aliasPills({ number, aliases, canaries, shadows }, numbered = fa
   const target = numbered ? ` → ${number}` : "";
   const trials = (shares, role) =>
     Object.entries(shares).map(([alias, share]) => pill(`${alias} ${share}% ${role}${target}`, role));
-  return [aliases.map((alias) => pill(alias + target, "stable")), trials(canaries, "canary"), trials(shadows, "shadow")];
+  return [
+    aliases.map((alias) => pill(alias + target, "stable")),
+    trials(canaries, "canary"),
+    trials(shadows, "shadow"),
+  ];
 }
 
 export function untrainedPill(trained) {
@@ -26,20 +30,30 @@ export function untrainedPill(trained) {
 
 /** A text box that suggests references, and takes any. */
 export function picker(label, models, value, onChoose, placeholder = "name, name:3 or name@prod") {
-  const references = models.flatMap(({ name, numbers, aliased }) => [
-    name,
-    aliased.flatMap(({ aliases }) => aliases.map((alias) => `${name}@${alias}`)),
-    numbers.map((number) => exact({ name, number })).reverse(),
-  ].flat());
+  const references = models.flatMap(({ name, numbers, aliased }) =>
+    [
+      name,
+      aliased.flatMap(({ aliases }) => aliases.map((alias) => `${name}@${alias}`)),
+      numbers.map((number) => exact({ name, number })).reverse(),
+    ].flat(),
+  );
   const list = h("datalist", { id: `${label.replaceAll(" ", "-")}-suggestions` });
   const box = h("input", {
-    value, placeholder, list: list.id, autocomplete: "off", autocapitalize: "off", spellcheck: "false",
+    value,
+    placeholder,
+    list: list.id,
+    autocomplete: "off",
+    autocapitalize: "off",
+    spellcheck: "false",
     oninput: () => suggest(box.value.trim().toLowerCase()),
     onchange: () => onChoose(box.value.trim()),
   });
   function suggest(text) {
     const found = references.filter((each) => each.toLowerCase().includes(text)).slice(0, MAX_SUGGESTIONS);
-    fill(list, found.map((each) => h("option", { value: each })));
+    fill(
+      list,
+      found.map((each) => h("option", { value: each })),
+    );
   }
   suggest("");
   return field(label, [box, list]);
@@ -47,13 +61,23 @@ export function picker(label, models, value, onChoose, placeholder = "name, name
 
 /** Put a screen's choices in its address, so that it can be shared, without drawing it anew. */
 export function remember(screen, choices) {
-  history.replaceState(null, "", link(screen, Object.entries(choices).filter(([, value]) => value)));
+  history.replaceState(
+    null,
+    "",
+    link(
+      screen,
+      Object.entries(choices).filter(([, value]) => value),
+    ),
+  );
 }
 
 export function noModels() {
   return emptyState(
     "The registry is empty",
     hint("Export a published network, and reload this page.", "cnnreg export resnet50"),
-    hint("Then train on a folder of your own photos, with a subfolder for each class.", "cnnreg train resnet50 PHOTOS --from resnet50 --freeze --name NAME"),
+    hint(
+      "Then train on a folder of your own photos, with a subfolder for each class.",
+      "cnnreg train resnet50 PHOTOS --from resnet50 --freeze --name NAME",
+    ),
   );
 }

@@ -11,7 +11,12 @@ export function callsCard(reference, call, server) {
   };
   const shown = h("div", command(snippets.curl));
   const choose = choices("Client", Object.keys(snippets), "curl", (name) => fill(shown, command(snippets[name])));
-  return card("Call it", choose, shown, server.token && h("p.quiet.small", "Put the server's token in CNNREG_TOKEN first."));
+  return card(
+    "Call it",
+    choose,
+    shown,
+    server.token && h("p.quiet.small", "Put the server's token in CNNREG_TOKEN first."),
+  );
 }
 
 const grpcAddress = (server) => `${location.hostname}:${server.grpc_port}`;

@@ -27,15 +27,27 @@ export async function compareScreen({ query: { a = "", b = "" } }) {
 }
 
 async function comparison({ a, b }) {
-  if (!a || !b) return emptyState("Choose two versions", h("p.quiet", "Their accuracy, origin and preprocessing will appear here."));
+  if (!a || !b)
+    return emptyState(
+      "Choose two versions",
+      h("p.quiet", "Their accuracy, origin and preprocessing will appear here."),
+    );
   const pair = await Promise.all([api.version(a), api.version(b)]);
   const [first, second] = pair.map(({ summary }) => exact(summary));
   const [before, after] = pair.map(evaluations);
-  const shared = [...before.keys()].filter((key) => after.has(key)).map((key) => [key, before.get(key), after.get(key)]);
+  const shared = [...before.keys()]
+    .filter((key) => after.has(key))
+    .map((key) => [key, before.get(key), after.get(key)]);
   return [
     card(
       "Accuracy",
-      shared.length > 0 && gainTable("Data and protocol", first, second, shared.map(([key, x, y]) => [key, x.top1, y.top1])),
+      shared.length > 0 &&
+        gainTable(
+          "Data and protocol",
+          first,
+          second,
+          shared.map(([key, x, y]) => [key, x.top1, y.top1]),
+        ),
       hint(
         shared.length
           ? "A small difference may be chance. For a paired test on the same images:"
@@ -44,19 +56,31 @@ async function comparison({ a, b }) {
       ),
     ),
     classesCard(first, second, shared),
-    card(null, h("div.row.spread", h("h2", "Details"), h("a", { href: link("try", { model: first, other: second }) }, "Try both on a photo")), factsTable(pair)),
+    card(
+      null,
+      h(
+        "div.row.spread",
+        h("h2", "Details"),
+        h("a", { href: link("try", { model: first, other: second }) }, "Try both on a photo"),
+      ),
+      factsTable(pair),
+    ),
   ];
 }
 
 /** Rows are [name, the first's share, the second's]. */
 function gainTable(title, first, second, rows) {
   const gain = ([, x, y]) => h(`span.${y > x ? "better" : y < x ? "worse" : "quiet"}`, points(y - x));
-  return table(rows, [
-    [title, ([name]) => name],
-    [first, ([, x]) => percent(x), "number"],
-    [second, ([, , y]) => percent(y), "number"],
-    ["Points", gain, "number"],
-  ], FIRST_CLASSES);
+  return table(
+    rows,
+    [
+      [title, ([name]) => name],
+      [first, ([, x]) => percent(x), "number"],
+      [second, ([, , y]) => percent(y), "number"],
+      ["Points", gain, "number"],
+    ],
+    FIRST_CLASSES,
+  );
 }
 
 function classesCard(first, second, shared) {
@@ -67,7 +91,11 @@ function classesCard(first, second, shared) {
     .map(({ label, recall }) => [label, recall, recalls.get(label)])
     .filter(([, x, y]) => Number.isFinite(x) && Number.isFinite(y))
     .sort((p, q) => p[2] - p[1] - (q[2] - q[1]));
-  return card("Recall by class", h("p.quiet", `On ${key}, with the greatest fall first.`), gainTable("Class", first, second, rows));
+  return card(
+    "Recall by class",
+    h("p.quiet", `On ${key}, with the greatest fall first.`),
+    gainTable("Class", first, second, rows),
+  );
 }
 
 function factsTable(pair) {

@@ -25,7 +25,12 @@ export async function liveScreen({ signal }) {
     samples = [...samples.slice(-POINTS), activity];
     if (paused) return;
     const focused = board.contains(document.activeElement) && document.activeElement.href;
-    fill(board, serverFigures(samples), h("div.columns", batchesCard(activity), deviceCards(status)), trafficCards(status.traffic));
+    fill(
+      board,
+      serverFigures(samples),
+      h("div.columns", batchesCard(activity), deviceCards(status)),
+      trafficCards(status.traffic),
+    );
     [...board.querySelectorAll("a")].find(({ href }) => href === focused)?.focus({ preventScroll: true });
   }
 
@@ -38,7 +43,11 @@ export async function liveScreen({ signal }) {
 
   await refresh();
   setTimeout(poll, 1000 * POLL_SECONDS);
-  return [heading("Live", `Calls that run a model, over gRPC and HTTP. It updates every ${POLL_SECONDS} seconds.`, pause), trouble, board];
+  return [
+    heading("Live", `Calls that run a model, over gRPC and HTTP. It updates every ${POLL_SECONDS} seconds.`, pause),
+    trouble,
+    board,
+  ];
 }
 
 function serverFigures(samples) {
@@ -57,8 +66,17 @@ function serverFigures(samples) {
     ),
     h(
       "div.columns",
-      card("Calls a second", plot({ Answered: series("answered"), Refused: series("refused"), Failed: series("failed") }, { format: decimal, ends })),
-      card("Latency", plot({ Median: series("median"), "95th percentile": series("slow") }, { format: duration, ends })),
+      card(
+        "Calls a second",
+        plot(
+          { Answered: series("answered"), Refused: series("refused"), Failed: series("failed") },
+          { format: decimal, ends },
+        ),
+      ),
+      card(
+        "Latency",
+        plot({ Median: series("median"), "95th percentile": series("slow") }, { format: duration, ends }),
+      ),
     ),
   ];
 }
@@ -73,39 +91,63 @@ function batchesCard({ batch_sizes }) {
 
 function deviceCards({ devices, restarting_devices }) {
   const loaded = (models) => [...Map.groupBy(models, ({ model }) => model).keys()].map((model) => versionLink(model));
-  const device = (each) => card(`Device: ${each.description}`, facts({
-    Busy: `${percent(each.busy, 0)} of the time, at ${decimal(each.views_per_second)} views a second`,
-    Queue: plural(each.queued_images, "image"),
-    "Models' memory": `${bytes(each.memory)} of ${bytes(each.memory_limit)}`,
-    Loaded: each.models.length ? h("span.row", loaded(each.models)) : "Nothing yet",
-  }));
+  const device = (each) =>
+    card(
+      `Device: ${each.description}`,
+      facts({
+        Busy: `${percent(each.busy, 0)} of the time, at ${decimal(each.views_per_second)} views a second`,
+        Queue: plural(each.queued_images, "image"),
+        "Models' memory": `${bytes(each.memory)} of ${bytes(each.memory_limit)}`,
+        Loaded: each.models.length ? h("span.row", loaded(each.models)) : "Nothing yet",
+      }),
+    );
   return [
-    restarting_devices > 0 && card("Restarting", h("p.problem", `${plural(restarting_devices, "device")} can't answer yet.`)),
+    restarting_devices > 0 &&
+      card("Restarting", h("p.problem", `${plural(restarting_devices, "device")} can't answer yet.`)),
     devices.map(device),
   ];
 }
 
 function trafficCards(traffic) {
   if (!traffic.length) {
-    return emptyState("No image has been classified yet", h("p.quiet", "Each version's mix of classes and its confidence will appear here. ", h("a", { href: "#/try" }, "Try a photo.")));
+    return emptyState(
+      "No image has been classified yet",
+      h(
+        "p.quiet",
+        "Each version's mix of classes and its confidence will appear here. ",
+        h("a", { href: "#/try" }, "Try a photo."),
+      ),
+    );
   }
   return traffic.map(({ model, role, images, classes, confidence, confidence_histogram, unfamiliar, shadow }) => {
-    const about = [plural(images, "image"), unfamiliar !== null && `${count(unfamiliar)} unfamiliar`].filter(Boolean).join(", ");
-    const commonest = classes.slice(0, MAX_CLASSES).filter((each) => each.images).map((each) => [each.label, each.images / images]);
+    const about = [plural(images, "image"), unfamiliar !== null && `${count(unfamiliar)} unfamiliar`]
+      .filter(Boolean)
+      .join(", ");
+    const commonest = classes
+      .slice(0, MAX_CLASSES)
+      .filter((each) => each.images)
+      .map((each) => [each.label, each.images / images]);
     return card(
       null,
       h("div.row", h("h2", versionLink(model)), pill(role, role), h("span.quiet.small", about)),
       h(
         "div.columns",
         h("div.stack", h("h3", "Commonest classes"), bars(commonest)),
-        h("div.stack", h("h3", `Confidence, ${percent(confidence, 0)} on average`), histogram(confidence_histogram.map((number, tenth) => [`${10 * tenth}%`, number]))),
+        h(
+          "div.stack",
+          h("h3", `Confidence, ${percent(confidence, 0)} on average`),
+          histogram(confidence_histogram.map((number, tenth) => [`${10 * tenth}%`, number])),
+        ),
       ),
-      shadow && facts({
-        [`Differs from ${shadow.against}`]: `on ${count(shadow.disagreements)} of ${plural(images, "image")}`,
-        "Commonest changes": shadow.changes.slice(0, 3).map((each) => h("p", `${each.answered} → ${each.shadow} (${count(each.images)})`)),
-        "Not run": `${count(shadow.dropped)} dropped, ${count(shadow.failed)} failed`,
-        "Last failure": shadow.error,
-      }),
+      shadow &&
+        facts({
+          [`Differs from ${shadow.against}`]: `on ${count(shadow.disagreements)} of ${plural(images, "image")}`,
+          "Commonest changes": shadow.changes
+            .slice(0, 3)
+            .map((each) => h("p", `${each.answered} → ${each.shadow} (${count(each.images)})`)),
+          "Not run": `${count(shadow.dropped)} dropped, ${count(shadow.failed)} failed`,
+          "Last failure": shadow.error,
+        }),
     );
   });
 }

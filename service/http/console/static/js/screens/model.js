@@ -20,13 +20,20 @@ export async function modelScreen({ name }) {
   );
   return [
     heading(name, plural(versions.length, "version"), actions),
-    card(null, table(versions.toReversed(), [
-      ["Version", (each) => [versionLink(exact(each)), h("p.quiet.small.note", each.note)]],
-      ["Aliases", (each) => h("div.row", aliasPills(each), untrainedPill(each.trained))],
-      ["Origin", ({ network, origin }) => `${network}, ${origin}`, "quiet.wide-only"],
-      ["Top-1", accuracyCell, "number"],
-      ["Made", ({ created }) => time(created), "number.quiet.wide-only"],
-    ], FIRST_VERSIONS)),
+    card(
+      null,
+      table(
+        versions.toReversed(),
+        [
+          ["Version", (each) => [versionLink(exact(each)), h("p.quiet.small.note", each.note)]],
+          ["Aliases", (each) => h("div.row", aliasPills(each), untrainedPill(each.trained))],
+          ["Origin", ({ network, origin }) => `${network}, ${origin}`, "quiet.wide-only"],
+          ["Top-1", accuracyCell, "number"],
+          ["Made", ({ created }) => time(created), "number.quiet.wide-only"],
+        ],
+        FIRST_VERSIONS,
+      ),
+    ),
     historyCard(history),
   ];
 }

@@ -11,12 +11,17 @@ export async function modelsScreen() {
   if (!models.length) return [heading("Models"), noModels()];
   const [box, results] = searchable("Search names, aliases and notes", models, textOf, modelTable);
   const versions = models.reduce((sum, { numbers }) => sum + numbers.length, 0);
-  return [heading("Models", `${plural(models.length, "name")}, ${plural(versions, "version")}`, box), card(null, results)];
+  return [
+    heading("Models", `${plural(models.length, "name")}, ${plural(versions, "version")}`, box),
+    card(null, results),
+  ];
 }
 
 function textOf({ name, usual, aliased }) {
   const words = ({ network, note, aliases, canaries, shadows }) => [
-    network, note, aliases,
+    network,
+    note,
+    aliases,
     Object.keys(canaries).map((alias) => `${alias} canary`),
     Object.keys(shadows).map((alias) => `${alias} shadow`),
   ];
@@ -25,8 +30,22 @@ function textOf({ name, usual, aliased }) {
 
 function modelTable(models) {
   return table(models, [
-    ["Name", ({ name, usual }) => [h("a", { href: `#/models/${name}` }, name), h("p.quiet.small.wide-only", `${usual.network}, ${usual.origin}`)]],
-    ["Aliases", ({ aliased, usual }) => h("div.row", aliased.map((each) => aliasPills(each, true)), untrainedPill(usual.trained))],
+    [
+      "Name",
+      ({ name, usual }) => [
+        h("a", { href: `#/models/${name}` }, name),
+        h("p.quiet.small.wide-only", `${usual.network}, ${usual.origin}`),
+      ],
+    ],
+    [
+      "Aliases",
+      ({ aliased, usual }) =>
+        h(
+          "div.row",
+          aliased.map((each) => aliasPills(each, true)),
+          untrainedPill(usual.trained),
+        ),
+    ],
     ["Top-1", ({ usual }) => accuracyCell(usual), "number"],
     ["Versions", ({ numbers }) => count(numbers.length), "number.wide-only"],
     ["Last change", ({ changed }) => time(changed), "number.quiet.wide-only"],
@@ -35,5 +54,8 @@ function modelTable(models) {
 
 export function accuracyCell({ accuracy }) {
   if (!accuracy) return h("span.quiet", "–");
-  return [h("b", percent(accuracy.top1)), h("p.quiet.small.wide-only", accuracy.data ? `on ${accuracy.data} (${accuracy.tta})` : "on held-out images")];
+  return [
+    h("b", percent(accuracy.top1)),
+    h("p.quiet.small.wide-only", accuracy.data ? `on ${accuracy.data} (${accuracy.tta})` : "on held-out images"),
+  ];
 }

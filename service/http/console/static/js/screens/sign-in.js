@@ -6,9 +6,18 @@ import { emptyState, field, problem } from "../parts.js";
 
 export function signInScreen(error, retry) {
   if (error.message.includes("certificate")) {
-    return emptyState("This server needs a client certificate", h("p.quiet", "Add yours to the browser, and open the page again."));
+    return emptyState(
+      "This server needs a client certificate",
+      h("p.quiet", "Add yours to the browser, and open the page again."),
+    );
   }
-  const token = h("input", { type: "password", required: true, autofocus: true, pattern: "\\s*[!-~]+\\s*", title: "ASCII, without spaces" });
+  const token = h("input", {
+    type: "password",
+    required: true,
+    autofocus: true,
+    pattern: "\\s*[!-~]+\\s*",
+    title: "ASCII, without spaces",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     api.setToken(token.value.trim());

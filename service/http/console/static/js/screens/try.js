@@ -16,11 +16,20 @@ export async function tryScreen({ query, signal }) {
   const models = await api.models();
   if (!models.length) return [heading("Try it"), noModels()];
   const usual = (models.find((each) => each.usual.trained) ?? models[0]).usual;
-  const chosen = { model: query.model ?? exact(usual), other: query.other ?? "", tta: query.tta ?? "", show: query.show ?? "" };
+  const chosen = {
+    model: query.model ?? exact(usual),
+    other: query.other ?? "",
+    tta: query.tta ?? "",
+    show: query.show ?? "",
+  };
   const results = h("div.stack");
   const notice = h("div", { hidden: true });
   const protocol = h("select", { onchange: () => choose("tta", protocol.value) });
-  const draw = () => fill(results, photos.map((photo) => photoCard(photo, { ...chosen }, () => keep(photos.filter((each) => each !== photo)))));
+  const draw = () =>
+    fill(
+      results,
+      photos.map((photo) => photoCard(photo, { ...chosen }, () => keep(photos.filter((each) => each !== photo)))),
+    );
 
   async function choose(name, value) {
     chosen[name] = value;
@@ -37,7 +46,9 @@ export async function tryScreen({ query, signal }) {
   }
 
   function add(files) {
-    const added = [...files].slice(0, MAX_PHOTOS).map((file) => ({ file, url: URL.createObjectURL(file), answers: new Map() }));
+    const added = [...files]
+      .slice(0, MAX_PHOTOS)
+      .map((file) => ({ file, url: URL.createObjectURL(file), answers: new Map() }));
     notice.hidden = files.length + photos.length <= MAX_PHOTOS;
     keep([...added, ...photos].slice(0, MAX_PHOTOS));
   }
@@ -47,14 +58,24 @@ export async function tryScreen({ query, signal }) {
   draw();
   return [
     heading("Try it", "Photos go to this server only, and it doesn't keep them."),
-    card(null, h(
-      "div.fields",
-      picker("Model", models, chosen.model, (value) => choose("model", value)),
-      picker("Second model", models, chosen.other, (value) => choose("other", value), "optional"),
-      field("Protocol", protocol),
-      choices("Show", Object.keys(OVERLAYS), chosen.show || "Photo", (value) => choose("show", value)),
-    )),
-    fill(notice, h("p.quiet", { role: "status" }, `This page keeps ${MAX_PHOTOS} photos. For more, use cnnreg classify or cnnreg score.`)),
+    card(
+      null,
+      h(
+        "div.fields",
+        picker("Model", models, chosen.model, (value) => choose("model", value)),
+        picker("Second model", models, chosen.other, (value) => choose("other", value), "optional"),
+        field("Protocol", protocol),
+        choices("Show", Object.keys(OVERLAYS), chosen.show || "Photo", (value) => choose("show", value)),
+      ),
+    ),
+    fill(
+      notice,
+      h(
+        "p.quiet",
+        { role: "status" },
+        `This page keeps ${MAX_PHOTOS} photos. For more, use cnnreg classify or cnnreg score.`,
+      ),
+    ),
     dropzone(add, signal),
     results,
   ];
@@ -71,7 +92,12 @@ async function offerProtocols(select, chosen) {
 /** The whole window takes dropped and pasted files. */
 function dropzone(add, signal) {
   const input = h("input", { type: "file", multiple: true, hidden: true });
-  const zone = h("div.dropzone", h("span", "Drop or paste photos here, or"), h("button.primary", { onclick: () => input.click() }, "Choose photos"), input);
+  const zone = h(
+    "div.dropzone",
+    h("span", "Drop or paste photos here, or"),
+    h("button.primary", { onclick: () => input.click() }, "Choose photos"),
+    input,
+  );
   const listen = (type, listener) => addEventListener(type, listener, { signal });
   input.addEventListener("change", () => {
     add(input.files);
@@ -95,16 +121,28 @@ function photoCard(photo, { model, other, tta, show }, remove) {
   const { name } = photo.file;
   const answers = [model, other].filter(Boolean).map((reference) => {
     const place = h("div.answer");
-    load(place, () => answer(photo, reference, tta, show), loading(`Asking ${reference}… A model's first call also loads it.`));
+    load(
+      place,
+      () => answer(photo, reference, tta, show),
+      loading(`Asking ${reference}… A model's first call also loads it.`),
+    );
     return place;
   });
-  const title = h("div.row.spread", h("h2.note", name), h("button", { onclick: remove, "aria-label": `Remove ${name}` }, "Remove"));
+  const title = h(
+    "div.row.spread",
+    h("h2.note", name),
+    h("button", { onclick: remove, "aria-label": `Remove ${name}` }, "Remove"),
+  );
   return card(null, title, answers.length ? h("div.columns", answers) : h("p.quiet", "Choose a model."));
 }
 
 /** Ask once for each photo, so that drawing the screen again costs nothing. A failure is asked again. */
 function once({ answers }, key, ask) {
-  if (!answers.has(key)) answers.set(key, ask()).get(key).catch(() => answers.delete(key));
+  if (!answers.has(key))
+    answers
+      .set(key, ask())
+      .get(key)
+      .catch(() => answers.delete(key));
   return answers.get(key);
 }
 
@@ -118,11 +156,16 @@ async function answer(photo, reference, tta, show) {
   const image = h("img", { src: url, alt: file.name, onerror: unreadable });
   const picture = h("div.photo", { "--aspect": views.width / views.height }, image);
   const caption = h("figcaption");
-  load(caption, async () => {
-    const overlay = await (Object.hasOwn(OVERLAYS, show) ? OVERLAYS[show] : OVERLAYS.Photo)(file, record, views);
-    picture.append(...[overlay.marks ?? []].flat());
-    return overlay.caption;
-  }, "Drawing…", problem);
+  load(
+    caption,
+    async () => {
+      const overlay = await (Object.hasOwn(OVERLAYS, show) ? OVERLAYS[show] : OVERLAYS.Photo)(file, record, views);
+      picture.append(...[overlay.marks ?? []].flat());
+      return overlay.caption;
+    },
+    "Drawing…",
+    problem,
+  );
   const about = h(
     "div.row",
     record.model.split("+").map((member) => versionLink(member)),

@@ -16,7 +16,12 @@ export async function versionScreen({ name, number, server }) {
   const version = await api.version(exact({ name, number }));
   const { summary, manifest } = version;
   const reference = exact(summary);
-  const about = h("div.row", aliasPills(summary), untrainedPill(summary.trained), h("span", "Made ", time(summary.created)));
+  const about = h(
+    "div.row",
+    aliasPills(summary),
+    untrainedPill(summary.trained),
+    h("span", "Made ", time(summary.created)),
+  );
   const actions = h(
     "div.row",
     h("a.button", { href: link("compare", { a: name, b: reference }) }, "Compare"),
@@ -26,7 +31,11 @@ export async function versionScreen({ name, number, server }) {
     heading([h("a", { href: `#/models/${name}` }, name), `:${summary.number}`], about, actions),
     summary.note && card("Note", h("p.note", summary.note)),
     tiles(
-      ["Top-1", percent(summary.accuracy?.top1), summary.accuracy ? `on ${summary.accuracy.data ?? "held-out images"}` : "not measured"],
+      [
+        "Top-1",
+        percent(summary.accuracy?.top1),
+        summary.accuracy ? `on ${summary.accuracy.data ?? "held-out images"}` : "not measured",
+      ],
       ["Classes", count(manifest.labels.length)],
       ["Input", inputSize(manifest.preprocessing), "pixels"],
       ["Network", manifest.network],
@@ -43,15 +52,24 @@ export async function versionScreen({ name, number, server }) {
 }
 
 function originCard({ manifest, parent, children }) {
-  return card("Where it came from", facts({
-    ...originFacts(manifest),
-    Parent: parent ? versionLink(parent) : manifest.origin.parent,
-    Children: children.length > 0 && h("span.row", children.map((child) => versionLink(child))),
-  }));
+  return card(
+    "Where it came from",
+    facts({
+      ...originFacts(manifest),
+      Parent: parent ? versionLink(parent) : manifest.origin.parent,
+      Children:
+        children.length > 0 &&
+        h(
+          "span.row",
+          children.map((child) => versionLink(child)),
+        ),
+    }),
+  );
 }
 
 function labelsCard(labels) {
-  if (!labels.length) return card("Labels", h("p.quiet", "This version is a backbone. It gives features, and has no classes."));
+  if (!labels.length)
+    return card("Labels", h("p.quiet", "This version is a backbone. It gives features, and has no classes."));
   const draw = (found) => {
     const list = h("div.row");
     return [list, paged(list, found, ([index, label]) => pill(`${index} ${label}`), FIRST_LABELS)];
@@ -64,8 +82,16 @@ function labelsCard(labels) {
 function nextStepCard({ name, number, aliases, canaries, shadows }) {
   const [trial] = Object.keys({ ...canaries, ...shadows });
   const alias = `${name}@${trial ?? aliases[0] ?? "prod"}`;
-  const promote = hint("Promote it, if it is as good on your labelled images:", `cnnreg alias ${alias} ${number} --gate DATA`);
+  const promote = hint(
+    "Promote it, if it is as good on your labelled images:",
+    `cnnreg alias ${alias} ${number} --gate DATA`,
+  );
   if (trial) return card("Next step", promote, hint("Or end its trial:", `cnnreg rollback ${alias}`));
-  if (aliases.length) return card("Next step", hint(`Undo the last move of ${aliases[0]}:`, `cnnreg rollback ${alias}`));
-  return card("Next step", promote, hint("Or first run it beside prod, unseen by callers:", `cnnreg alias ${alias} ${number} --shadow 10`));
+  if (aliases.length)
+    return card("Next step", hint(`Undo the last move of ${aliases[0]}:`, `cnnreg rollback ${alias}`));
+  return card(
+    "Next step",
+    promote,
+    hint("Or first run it beside prod, unseen by callers:", `cnnreg alias ${alias} ${number} --shadow 10`),
+  );
 }
