@@ -25,21 +25,21 @@ from cnnreg.service.inference.devices import usable_cores
 from cnnreg.service.requests.access import Security
 from cnnreg.service.requests.gateway import Gateway
 from cnnreg.service.requests.operations import Classify
-from cnnreg.service.rpc.process import WORKER, Child, Role, open_door
+from cnnreg.service.rpc.process import WORKER, Child, Role, open_rendezvous
 from cnnreg.service.rpc.settings import Settings
 from tests.serving import Server
 
 
 @contextmanager
 def lone_worker(registry, model, device):
-    """A worker's door and its process. Only a server's own front ends can reach that server's."""
-    (inside, outside), news = open_door(), SimpleQueue()
+    """A worker's rendezvous and its process. Only a server's own front ends can reach that server's."""
+    (inside, outside), events = open_rendezvous(), SimpleQueue()
     unused = Address.parse("127.0.0.1:0")
     settings = Settings(Registry(registry), (model,), unused, (device,), usable_cores(), 1, None, Security())
     with inside, outside:
-        child = Child(Role(WORKER, [inside.fileno()], [device]), settings, news)
+        child = Child(Role(WORKER, [inside.fileno()], [device]), settings, events)
         try:
-            if isinstance(error := news.get()[1], Exception):
+            if isinstance(error := events.get()[1], Exception):
                 raise error
             yield outside, psutil.Process(child.process.pid)
         finally:
@@ -66,7 +66,7 @@ def on_a_gpu(registry, baseline):
             )
 
 
-async def worker_microseconds(door, worker, tta, files, seconds):
+async def worker_microseconds(rendezvous, worker, tta, files, seconds):
     """For calls of one image from a front end without gRPC, which sends as many as several real ones."""
     gateway, linked, turns = Gateway(), asyncio.Event(), itertools.count()
 
@@ -77,7 +77,7 @@ async def worker_microseconds(door, worker, tta, files, seconds):
         while time.perf_counter() < end:
             await gateway.run(MODEL, Classify(tta), [files[next(turns) % len(files)]], None)
 
-    link = asyncio.create_task(gateway.keep_linked(door, changed))
+    link = asyncio.create_task(gateway.keep_linked(rendezvous, changed))
     await linked.wait()
     for duration in (1, seconds):
         first, before = next(turns), cpu_seconds(worker)[0]

@@ -71,7 +71,8 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
-            self.flow.resume_reading()  # or we wouldn't notice that the client has gone
+            if not self.pipeline:
+                self.flow.resume_reading()  # or we wouldn't notice that the client has gone
 
     def on_response_complete(self) -> None:
         self._close_at = time.monotonic() + IDLE_SECONDS

@@ -18,7 +18,7 @@ class Ping(NamedTuple):
 
 
 class Unlink(NamedTuple):
-    """To a front end. A killed worker that is stuck in a driver never closes its sockets."""
+    """Tells a front end to drop a killed worker. One that is stuck in a driver never closes its sockets."""
 
     worker: int
 
@@ -48,7 +48,7 @@ class GetActivity(NamedTuple):
 
 
 class SupervisorLine:
-    """`stop` is set when the supervisor says so, or has gone."""
+    """A child's connection to the supervisor. `stop` is set when the supervisor says so, or has gone."""
 
     def __init__(self, connection: Connection) -> None:
         self.stop = asyncio.Event()

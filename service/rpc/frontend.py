@@ -35,6 +35,7 @@ _ENVELOPE_BYTES = 2**16
 
 
 async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: int) -> None:
+    """Link to the workers, serve until the supervisor says stop, and then drain."""
     keep_freed_memory()
     gateway, status, linked = Gateway(settings.frontends), health.aio.HealthServicer(), asyncio.Event()
     names = [service.NAME for service in SERVICES]
@@ -56,9 +57,9 @@ async def run_frontend(settings: Settings, line: SupervisorLine, *descriptors: i
         make_app(settings.http, settings, gateway, linked, line), settings.http.address, settings
     )
 
-    doors = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-    line.on_unlink = lambda worker: gateway.unlink(doors[worker])
-    links = [asyncio.create_task(gateway.keep_linked(door, update_health)) for door in doors]
+    workers = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+    line.on_unlink = lambda place: gateway.unlink(workers[place])
+    links = [asyncio.create_task(gateway.keep_linked(each, update_health)) for each in workers]
     stopping = asyncio.create_task(line.stop.wait())
     # Callers that come early wait in the port's backlog, rather than being refused.
     events = [asyncio.create_task(linked.wait()), stopping, *links]
@@ -100,7 +101,7 @@ def _bind(settings: Settings) -> grpc.aio.Server:
 
 
 def _add_reflection(server: grpc.aio.Server, names: Sequence[str]) -> None:
-    """From a pool of its own, where Open Inference can go by its public name."""
+    """Serve reflection from a pool of its own, where Open Inference can go by its public name."""
     pool = DescriptorPool()
     for module in (classifier_pb2, open_inference_pb2, health_pb2, reflection_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)

@@ -16,7 +16,7 @@ def keep_freed_memory() -> None:
 
 
 def trim_heap() -> None:
-    """glibc holds on to what is freed in the middle of its heap: unloaded models, and large images."""
+    """Return freed memory to the system. glibc would keep that of unloaded models and large images."""
     if _malloc_trim:
         _malloc_trim(0)
 

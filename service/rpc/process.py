@@ -23,11 +23,11 @@ from cnnreg.service.rpc.totals import Samples
 WORKER = "cnnreg.service.rpc.worker:run_worker"
 FRONTEND = "cnnreg.service.rpc.frontend:run_frontend"
 _MAX_UNANSWERED = 16  # pings; so that they never fill the line to a child that hangs
-_KILL_SECONDS = 1.0
+_KILL_SECONDS = 1.0  # to wait for a killed process to go
 
 
-def open_door() -> tuple[socket.socket, socket.socket]:
-    """A worker's end and its front ends'. A front end links up by sending a socket through.
+def open_rendezvous() -> tuple[socket.socket, socket.socket]:
+    """Make a worker's end and its front ends'. A front end links up by sending a socket through.
 
     It is like a listening socket, but needs no name in a folder, and only processes that inherit it get in.
     """
@@ -36,23 +36,23 @@ def open_door() -> tuple[socket.socket, socket.socket]:
 
 class Role(NamedTuple):
     main: str
-    doors: Sequence[int]  # descriptors that it inherits; see `open_door`
+    descriptors: Sequence[int]  # that it inherits; see `open_rendezvous`
     arguments: Sequence[object] = ()
 
 
 class Child:
-    """Puts its description in `news` when it is ready, and an exception when it has stopped."""
+    """A supervised process. `events` gets its description when it is ready, and an exception if it stops."""
 
     def __init__(
         self,
         role: Role,
         settings: Settings,
-        news: SimpleQueue[tuple[Child, str | Exception]],
+        events: SimpleQueue[tuple[Child, str | Exception]],
         activity: Callable[[], Activity] | None = None,  # only front ends ask for it
     ) -> None:
         self.role, self.ready, self.started = role, False, time.monotonic()
         self.samples: Samples = {}
-        self._settings, self._news, self._activity = settings, news, activity
+        self._settings, self._events, self._activity = settings, events, activity
         self._asked = self._answered = self._loading = 0
         self._silent = self._idle = 0.0  # seconds without an answer; and without work on a load either
         self._cpu_ticks = 0
@@ -65,12 +65,12 @@ class Child:
             # In a group of its own, so that Ctrl-C reaches only the supervisor, which keeps the order.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "cnnreg.service.rpc.child", role.main, str(theirs.fileno())],
-                pass_fds=[theirs.fileno(), *role.doors],
+                pass_fds=[theirs.fileno(), *role.descriptors],
                 env=environment,
                 process_group=0,
             )
         with suppress(OSError):  # the listener reports it
-            self._line.send((settings, (*role.arguments, *role.doors)))
+            self._line.send((settings, (*role.arguments, *role.descriptors)))
         threading.Thread(target=self._listen, name="child", daemon=True).start()
 
     def send(self, message: Ping | Unlink | Activity | Stop) -> None:
@@ -89,7 +89,10 @@ class Child:
             self._changed.wait_for(lambda: self._answered >= asked or not self.ready, seconds)
 
     def hangs(self) -> bool:
-        """Call every `CHECK_SECONDS`. It counts calls, so a pause of the whole machine is no hang."""
+        """Ping it, and say whether it has been silent for too long.
+
+        Call this every `CHECK_SECONDS`. It counts calls, so a pause of the whole machine is no hang.
+        """
         with self._changed:
             self._silent += CHECK_SECONDS
             # ONNX Runtime holds the interpreter lock while it opens a graph.
@@ -106,7 +109,7 @@ class Child:
             self.process.wait(_KILL_SECONDS)
 
     def _has_computed(self) -> bool:
-        """Since the last call. Where the system doesn't say, it may have."""
+        """Whether it has used the CPU since the last call. Where the system doesn't say, it may have."""
         try:
             fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
         except OSError:
@@ -126,7 +129,9 @@ class Child:
             self.ready = False
             self._line.close()
             self._changed.notify_all()
-        self._news.put((self, CnnregError(f"a server process stopped with exit code {self.process.wait()}")))
+        self._events.put(
+            (self, CnnregError(f"a server process stopped with exit code {self.process.wait()}"))
+        )
 
     def _received(self, message: Pong | Started | Loading | Exception) -> None:
         with self._changed:
@@ -139,6 +144,6 @@ class Child:
                     self._loading = versions
                 case Started(description):
                     self.ready = True
-                    self._news.put((self, description))
+                    self._events.put((self, description))
                 case Exception():
-                    self._news.put((self, message))
+                    self._events.put((self, message))

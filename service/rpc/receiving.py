@@ -23,7 +23,7 @@ from cnnreg.service.rpc.memory import private_bytes, trim_heap
 
 # Of 1 GiB. The rest is for what arrives between two measurements, and for the copies that parsing makes.
 MAX_BYTES = 400 * 2**20
-MEASURE_SECONDS = 0.02
+MEASURE_SECONDS = 0.02  # in which loopback brings some tens of MiB
 _SMALL_BYTES = 2**18  # a request that isn't worth a measurement of its own
 _FULL = FULL.format("too many bytes are arriving")
 
@@ -47,7 +47,7 @@ class Receiver:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, wrapped)])
 
     def _wrap(self, method: str, handler: Any) -> Any:
-        """As a stream of requests, which is the same on the wire: gRPC then leaves the reading to us."""
+        """Make a handler take a stream, which is the same on the wire. gRPC then leaves the reading to us."""
         parse, serialize = handler.request_deserializer, handler.response_serializer
 
         async def unary(_: object, context: Context) -> Any:
@@ -113,7 +113,7 @@ class Receiver:
             raise UsageError(f"the request is not a message of {method}") from error
 
     def _takes_large_request(self) -> bool:
-        """With little queued, one goes on now and then whatever the memory, so none is refused for ever."""
+        """Whether there is room. With little queued, one a second is taken anyway, so that none starves."""
         due = self._gateway.bytes < MAX_REQUEST_BYTES // 2 and time.monotonic() > self._last_large + 1
         if taken := due or not self._full():
             self._last_large = time.monotonic()

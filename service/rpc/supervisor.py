@@ -18,19 +18,19 @@ from cnnreg.service.rpc.activity import Activity, summarise
 from cnnreg.service.rpc.connections import bind, raise_file_limit
 from cnnreg.service.rpc.control import Stop, Unlink
 from cnnreg.service.rpc.memory import private_bytes
-from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_door
+from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_rendezvous
 from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
 from cnnreg.service.rpc.totals import Samples, Totals, added
 
 log = logging.getLogger(__name__)
 
-RESTART_PAUSE_SECONDS = 1.0
+RESTART_PAUSE_SECONDS = 1.0  # between starts, so that a process which dies at once doesn't spin
 SCRAPE_SECONDS = 3.0  # then a child's last known counts are used
-STOP_SECONDS = {FRONTEND: 28.0, WORKER: 1.0}
+STOP_SECONDS = {FRONTEND: 28.0, WORKER: 1.0}  # together within the 30 that Kubernetes gives a pod
 
 
 def frontends_for(devices: Sequence[str], cores: int) -> int:
-    """One Python process takes about 5,000 calls a second, and a GPU can answer three times as many."""
+    """How many front ends to start. Each takes about 5,000 calls a second, and a GPU three times as many."""
     return max(1, cores // 16 if "cpu" in devices else min(4 * len(devices), cores // 4))
 
 
@@ -62,9 +62,9 @@ def serve(settings: Settings, announce: Callable[[Settings, list[str]], None]) -
 
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._doors = settings, [open_door() for _ in settings.devices]
+        self._settings, self._rendezvous = settings, [open_rendezvous() for _ in settings.devices]
         self._children: list[Child] = []  # workers first, in the order of their devices
-        self._news = SimpleQueue[tuple[Child, str | Exception]]()
+        self._events = SimpleQueue[tuple[Child, str | Exception]]()
         self._started = self._next_check = time.monotonic()
         self._retired: Samples = {}  # what replaced children had counted
         self._lock = threading.Lock()  # so that a scrape sees each child's counts once
@@ -78,28 +78,28 @@ class Supervisor:
 
     def start(self) -> list[str]:
         """Wait until every child is ready, and return the devices' descriptions."""
-        devices = zip(self._settings.devices, self._doors, strict=True)
+        devices = zip(self._settings.devices, self._rendezvous, strict=True)
         workers = [Role(WORKER, [inside.fileno()], [device]) for device, (inside, _) in devices]
-        frontend = Role(FRONTEND, [outside.fileno() for _, outside in self._doors])
+        frontend = Role(FRONTEND, [outside.fileno() for _, outside in self._rendezvous])
         for role in [*workers, *[frontend] * self._settings.frontends]:
-            self._children.append(Child(role, self._settings, self._news, self._activity))
+            self._children.append(Child(role, self._settings, self._events, self._activity))
         descriptions: dict[Child, str] = {}
         while len(descriptions) < len(self._children):
-            child, news = self._next_news()
-            if isinstance(news, Exception):
-                raise news
-            descriptions[child] = news
+            child, event = self._next_event()
+            if isinstance(event, Exception):
+                raise event
+            descriptions[child] = event
         return [descriptions[child] for child in self._with_role(WORKER)]
 
     def run(self) -> None:
         while True:
-            child, news = self._next_news()
-            if isinstance(news, Exception) and child in self._children:
-                log.error("replacing a process", extra={"child": child.process.pid, "error": str(news)})
+            child, event = self._next_event()
+            if isinstance(event, Exception) and child in self._children:
+                log.error("replacing a process", extra={"child": child.process.pid, "error": str(event)})
                 self._replace(child)
 
     def close(self) -> None:
-        """Front ends first, as they need the workers in order to drain. A second signal ends the wait."""
+        """Stop the front ends, and then the workers that they drain into. A second signal ends the wait."""
         try:
             for role, seconds in STOP_SECONDS.items():
                 give_up = time.monotonic() + seconds
@@ -115,14 +115,14 @@ class Supervisor:
     def _with_role(self, main: str) -> list[Child]:
         return [child for child in self._children if child.role.main == main]
 
-    def _next_news(self) -> tuple[Child, str | Exception]:
+    def _next_event(self) -> tuple[Child, str | Exception]:
         while True:
             with suppress(Empty):
-                return self._news.get(timeout=max(0, self._next_check - time.monotonic()))
+                return self._events.get(timeout=max(0, self._next_check - time.monotonic()))
             self._next_check = time.monotonic() + CHECK_SECONDS
             for child in self._children:
                 if child.hangs():
-                    self._news.put((child, CnnregError("a server process hangs; see --hang-timeout")))
+                    self._events.put((child, CnnregError("a server process hangs; see --hang-timeout")))
 
     def _replace(self, child: Child) -> None:
         self._restarts.inc()
@@ -135,7 +135,7 @@ class Supervisor:
         time.sleep(max(0, child.started + RESTART_PAUSE_SECONDS - time.monotonic()))
         with self._lock:
             self._children[place] = Child(
-                child.role, replace(self._settings, restarted=True), self._news, self._activity
+                child.role, replace(self._settings, restarted=True), self._events, self._activity
             )
             self._retired = added([self._retired, child.samples])
 

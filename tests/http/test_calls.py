@@ -150,7 +150,7 @@ def test_the_documented_curl_lines_work_as_typed(server, tmp_path, page):
     for name in ("cat.jpg", "dog.png"):
         (tmp_path / name).write_bytes(PHOTO)
     lines = re.findall(r"^curl .*http://127.0.0.1:8000/v1/.*", (ROOT / page).read_text(), re.MULTILINE)
-    assert lines or page == "README.md"
+    assert lines
     for line in lines:
         line = line.replace("http://127.0.0.1:8000", server.url).replace("resnet50", "tiny")
         printed = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, check=True).stdout

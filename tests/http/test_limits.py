@@ -40,6 +40,17 @@ def test_endless_headers_are_refused(server):
             connection.sendall(b"a" * 2**20)
 
 
+def test_pipelined_requests_are_answered_in_order(server):
+    def request(top, last=""):
+        head = f"POST {CLASSIFY}?top={top} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(PHOTO)}\r\n"
+        return f"{head}{last}\r\n".encode() + PHOTO
+
+    with connect(server) as connection:
+        connection.sendall(request(3) + request(1) + request(2, "Connection: close\r\n"))
+        answers = connection.makefile("rb").read().split(b"HTTP/1.1 200")[1:]
+    assert [each.count(b'"label"') for each in answers] == [3, 1, 2]
+
+
 def test_stalled_uploads_stay_within_the_memory_limit_and_keep_nobody_out(http, server):
     (frontend,), part = server.children("frontend"), bytes(100 * 2**20)
     before, refused = (

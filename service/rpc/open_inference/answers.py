@@ -74,7 +74,7 @@ async def describe(gateway: Gateway, reference: str, pixels_only: bool) -> tuple
 
 
 async def infer(gateway: Gateway, question: Question) -> Answer:
-    """An imported graph may itself call its input `image` or `pixels`, so the name alone doesn't decide."""
+    """Run files, crops or a graph's own tensor. That may be named `image` too, so its type also decides."""
     tensor = question.tensor
     if question.input == IMAGE and tensor.dtype == object and tensor.shape[1:] in ((), (1,)):
         return await _classify(gateway, question, tensor.ravel().tolist(), cropped=False)
@@ -93,7 +93,7 @@ async def infer(gateway: Gateway, question: Question) -> Answer:
 
 
 async def _classify(gateway: Gateway, question: Question, images: list[Array], *, cropped: bool) -> Answer:
-    """A bad image fails the request, unless `error` is asked for: a row of NaN would pass for class 0."""
+    """Run images. A bad one fails the request unless `error` is asked for, as NaN would pass for class 0."""
     check_outputs(question.outputs, OUTPUTS)
     if ranked := [name for name, top in question.outputs.items() if top and name in (FEATURES, UNFAMILIAR)]:
         raise UsageError(_NO_CLASSES.format(ranked[0]))
@@ -148,7 +148,7 @@ def _output(name: str, outcomes: Sequence[Scores | CnnregError], classes: int) -
 
 
 async def _run_tensor(gateway: Gateway, question: Question) -> Answer:
-    """A canary takes whole requests here, as two graphs' outputs need not fit in one tensor."""
+    """Run an imported graph as it is. A canary takes whole requests, as two graphs' outputs may differ."""
     # Triton's configurations often hide a batch of one with `reshape`.
     bare = question.tensor.ndim == 3
     tensor = question.tensor[None] if bare else question.tensor
