@@ -37,9 +37,8 @@ class LayoutReader:
 
     def __init__(self, remark: Remark) -> None:
         self._said, self._remark = set[str](), remark
-        self.faults: list[
-            InputError
-        ] = []  # of tables that were passed over; the cause, if no classes are found
+        # Of tables that were passed over. The first is the cause if no classes are found.
+        self.faults: list[InputError] = []
         self._tables = set[Path]()  # that have been read
 
     @cached_property
@@ -113,10 +112,24 @@ class LayoutReader:
             samples = self._read_structure(folder, in_split)
             listed = [] if labels_of(samples) else tables.read_any_other()
         if listed:
+            self._remark_on_other_folders(listed)
             samples = listed + self._unlisted(folder, listed, tables.finder, in_split)
         self.faults += tables.faults
         tables.remark_on_unused()
         return samples
+
+    def _remark_on_other_folders(self, listed: Sequence[Sample]) -> None:
+        labels = labels_of(listed)
+        moved = [
+            each
+            for each in listed
+            if each.label and _folder_of(each) in labels and _folder_of(each) != each.label
+        ]
+        if moved:
+            self.remark(
+                f"Following the table for {len(moved):,} images that lie in another class's folder, "
+                f"such as {moved[0].source}, which it calls {moved[0].label!r}"
+            )
 
     def _unlisted(
         self, folder: Path, listed: list[Sample], finder: ImageFinder, in_split: bool
@@ -144,7 +157,7 @@ class LayoutReader:
         return others
 
     def _read_structure(self, folder: Path, in_split: bool) -> list[Sample]:
-        """By its subfolders, which may be splits, a wrapper or classes; or by its own shards or images."""
+        """By its subfolders, or by its own shards or images."""
         folders = [each for each in subfolders(folder) if _holds_data(each)]
         loose = [Sample(str(file), "") for file in files_in(folder, is_image_name)]
         shards = [
@@ -158,22 +171,41 @@ class LayoutReader:
             self.remark(f"Not using {listing(shards, 3)}; give a shard or archive as the data to use it")
         if not folders:
             return labelled_by_file_name(loose, self.remark)
+        return self._read_subfolders(folder, folders, in_split) + loose
+
+    def _read_subfolders(self, parent: Path, folders: list[Path], in_split: bool) -> list[Sample]:
+        """They may be splits, wrap the data set, or be classes."""
         if any(is_container(each.name) for each in folders):
             folders = [each for each in folders if not is_overlay(each.name) or other_words(each.name)[1:]]
-        if splits := _splits_among(folder, folders):
+        if splits := _splits_among(parent, folders):
             if spare := [each for each in folders if each not in splits]:
                 self.remark(f"Not using {listing(spare, 5)}, beside the splits")
-            return self._read_splits(splits) + loose
+            return self._read_splits(splits)
         if len(folders) == 1 and _is_wrapper(folders[0], in_split):
-            return self._read_folder(folders[0], in_split) + loose
+            return self._read_folder(folders[0], in_split)
         if all(is_container(each.name) for each in folders):
-            return self._read_splits(folders) + loose
+            return self._read_splits(folders)
+        held_out = [each for each in folders if _holds_out(each, folders)]
+        if wrappers := [each for each in folders if each not in held_out and _holds_classes(each)]:
+            if len(wrappers) > 1:
+                raise _several_data_sets(parent, wrappers)
+            spare = [each for each in folders if each not in wrappers]
+            self.remark(f"Not using {listing(spare, 5)}, beside the data set in {wrappers[0]}")
+            return self._read_folder(wrappers[0], in_split)
+        return self._read_classes(
+            parent, [each for each in folders if each not in held_out]
+        ) + self._read_splits(held_out)
+
+    def _read_classes(self, parent: Path, folders: Sequence[Path]) -> list[Sample]:
         classes = {each: read_class_folder(each) for each in folders}
         if packed := [each for each, samples in classes.items() if not samples]:
             if len(packed) == len(folders):
-                raise _several_data_sets(folder, packed)
+                raise _several_data_sets(parent, packed)
             self.remark(f"Not using the shards or archives in {listing(packed, 3)}")
-        return [sample for samples in classes.values() for sample in samples] + loose
+        for folder in folders:
+            if is_container(folder.name) and folder.name.lower() != "train":  # which is also a vehicle
+                self.remark(f"Taking {folder} for a class; if it is none, move it elsewhere")
+        return [sample for samples in classes.values() for sample in samples]
 
     def _read_splits(self, folders: Iterable[Path]) -> list[Sample]:
         return [
@@ -188,6 +220,10 @@ def _in_split(samples: list[Sample], split: str) -> list[Sample]:
     if not split:
         return samples
     return [each if each.split and split == "train" else replace(each, split=split) for each in samples]
+
+
+def _folder_of(sample: Sample) -> str:
+    return sample.source.rpartition("/")[0].rpartition("/")[2]
 
 
 def _is_packed(name: str) -> bool:
@@ -216,6 +252,21 @@ def _is_wrapper(folder: Path, in_split: bool) -> bool:
     return structured and not files_in(folder, is_image_name)
 
 
+def _holds_out(folder: Path, siblings: Sequence[Path]) -> bool:
+    """Whether it is a `val/` or `test/` among class folders, with the same classes inside."""
+    if not is_container(folder.name) or split_in(folder.name) not in ("val", "test"):
+        return False
+    return not {each.name for each in subfolders(folder)}.isdisjoint(each.name for each in siblings)
+
+
+def _holds_classes(folder: Path) -> bool:
+    """Whether it is too much of a data set to be a class: a `data/` or a `train/` of class folders."""
+    inner = subfolders(folder)
+    if is_container(folder.name) and not split_in(folder.name):
+        return len(inner) > 1 and not files_in(folder, is_image_name)
+    return any(each.name.lower() == "train" and len(subfolders(each)) > 1 for each in inner)
+
+
 def _splits_among(parent: Path, folders: Sequence[Path]) -> list[Path]:
     """The folders that are splits. Beside `bus/` and `car/`, a lone `train/` is a class."""
     families = defaultdict(list)
@@ -225,8 +276,8 @@ def _splits_among(parent: Path, folders: Sequence[Path]) -> list[Path]:
     for _, family in sorted(families.items()):
         if len({split_in(folder.name) for folder in family}) > 1:
             both = [folder for folder in family if folder.name.lower() == "trainval"]
-            has_val = any(split_in(folder.name) == "val" for folder in family)
-            return [folder for folder in family if not (has_val and folder in both)]
+            has_train = any(split_in(folder.name) == "train" for folder in family if folder not in both)
+            return [folder for folder in family if not (has_train and folder in both)]
     plain = families.get((), [])
     if len(plain) != 1 or files_in(plain[0], is_image_name):
         return []

@@ -8,10 +8,9 @@ import pyarrow.csv
 
 from cnnreg.datasets.samples import as_text
 from cnnreg.errors import ConflictError, NotFoundError, UsageError
-from cnnreg.pages import write_page
+from cnnreg.pages import thumbnail_uri, write_page
 from cnnreg.service.auditing.findings import ACROSS_CLASSES, ACROSS_SPLITS, WRONG_LABEL, Audit, Finding
 from cnnreg.service.batch.formats import inert
-from cnnreg.service.evaluation.report import _thumbnail
 
 _SCHEMA = pa.schema(
     {
@@ -91,7 +90,7 @@ def write_report(audit: Audit, path: Path) -> None:
             if any(split in each for each in summary.classes.values())
         ],
         unreadable=[each for each in audit.findings if each.error][:_ROWS_SHOWN],
-        thumbnail=lambda each: _thumbnail(each.sample),
+        thumbnail=lambda each: thumbnail_uri(each.sample.read()),
         name=_short_name,
     )
 

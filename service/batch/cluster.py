@@ -19,7 +19,7 @@ from ray.util.queue import Queue
 from cnnreg.errors import CnnregError, UnavailableError, UsageError
 from cnnreg.images.crashes import recording_crashes
 from cnnreg.service.batch.ledger import Part
-from cnnreg.service.batch.scorer import Assignment, Scorer
+from cnnreg.service.batch.scorer import Scorer, WorkerConfig
 from cnnreg.service.batch.storage import describe
 from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.units import Unit
@@ -35,7 +35,7 @@ Batch = dict[str, Any]
 
 
 def score_on_ray(
-    assignment: Assignment, units: Iterable[Unit], address: str, device: str, shared: list[str]
+    config: WorkerConfig, units: Iterable[Unit], address: str, device: str, shared: list[str]
 ) -> Generator[Part]:
     """Workers must see the `shared` files and folders at the same paths as the driver."""
     if address.startswith("ray://"):
@@ -51,11 +51,11 @@ def score_on_ray(
     try:
         _configure()
         actors, resources = _actors(device)
-        graphs = ray.put({digest: path.read_bytes() for digest, path in assignment.graphs.items()})
+        graphs = ray.put({digest: path.read_bytes() for digest, path in config.graphs.items()})
         faults: list[Exception] = []
         scored = _dataset(units, faults).map_batches(
             _Actor,
-            fn_constructor_args=(assignment, [graphs], resources, shared),
+            fn_constructor_args=(config, [graphs], resources, shared),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(
                 size=actors,  # fixed, or Ray would drop engines whenever the listing pauses
@@ -143,11 +143,9 @@ def _dataset(units: Iterable[Unit], faults: list[Exception]) -> Any:
 class _Actor:
     """One engine. Its errors travel as results, so that they reach the user as they were raised."""
 
-    def __init__(
-        self, assignment: Assignment, graphs: list[Any], resources: dict[str, int], shared: list[str]
-    ):
+    def __init__(self, config: WorkerConfig, graphs: list[Any], resources: dict[str, int], shared: list[str]):
         # Ray kills actors without warning, so temporary files would pile up.
-        paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in assignment.graphs}
+        paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in config.graphs}
         device = "cuda:0" if "num_gpus" in resources else "cpu"
         self._scorer: Scorer | CnnregError
         self._lasting = ExitStack()
@@ -155,9 +153,9 @@ class _Actor:
             _check_shared(shared)
             for digest, content in ray.get(graphs[0]).items():
                 store_for("/").write(str(paths[digest]), content)
-            self._lasting.enter_context(recording_crashes(assignment.crash_folder))
+            self._lasting.enter_context(recording_crashes(config.crash_folder))
             engine = Engine(open_backend(device, resources["num_cpus"]))
-            self._scorer = Scorer.beside(engine, dataclasses.replace(assignment, graphs=paths))
+            self._scorer = Scorer.beside(engine, dataclasses.replace(config, graphs=paths))
         except CnnregError as error:
             self._scorer = error
 

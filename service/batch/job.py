@@ -21,7 +21,7 @@ from cnnreg.service.batch.processes import score_here
 from cnnreg.service.batch.progress import Progress, listed_ahead
 from cnnreg.service.batch.revision import Revision
 from cnnreg.service.batch.rows import count_errors, upgraded
-from cnnreg.service.batch.scorer import Assignment
+from cnnreg.service.batch.scorer import WorkerConfig
 from cnnreg.service.batch.shards import is_shard
 from cnnreg.service.batch.sources import Location, Source
 from cnnreg.service.batch.storage import describe
@@ -72,7 +72,7 @@ def score(request: Request, registry: Registry, watcher: Watcher | None = None) 
         watcher.started(planned, devices)
         if job.moves is None:
             graphs = _graphs(job.settings, planned.versions, registry)
-            assignment = Assignment(job.settings, planned.versions, graphs, ledger.parts(job))
+            config = WorkerConfig(job.settings, planned.versions, graphs, ledger.parts(job))
             source = Source(
                 request.source,
                 job.settings.column,
@@ -84,7 +84,7 @@ def score(request: Request, registry: Registry, watcher: Watcher | None = None) 
             ledger.save(RUNNING, job)
             if not planned.resumed:
                 ledger.clear_work()
-            job = _Run(request, job, assignment, source, output, progress, watcher, check_lock).run(devices)
+            job = _Run(request, job, config, source, output, progress, watcher, check_lock).run(devices)
             check_lock()
             ledger.save(RUNNING, job)
         assert job.moves is not None
@@ -102,6 +102,11 @@ def score(request: Request, registry: Registry, watcher: Watcher | None = None) 
     )
 
 
+def _stop(files: Generator[object]) -> None:
+    with suppress(ValueError):  # a reader's thread is still waiting in it, for storage that doesn't answer
+        files.close()
+
+
 def _graphs(settings: Settings, versions: Sequence[Version], registry: Registry) -> dict[str, Path]:
     return {
         version.manifest.files[each.graph].sha256: registry.file(version, each.graph)
@@ -116,7 +121,7 @@ class _Run:
 
     request: Request
     job: Job
-    assignment: Assignment
+    config: WorkerConfig
     source: Source
     output: Output
     progress: Progress
@@ -126,12 +131,12 @@ class _Run:
     shard_sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the whole shards under way
 
     def run(self, devices: list[str]) -> Job:
-        """The job, with the renames that publish it."""
+        """Score what the ledger lacks and join the parts. Returns the job, with its renames to publish."""
         try:
             with ExitStack() as stack:
                 revision = None
                 if self.job.update or self.job.retry_errors:
-                    old = self.output.tables(self.assignment.schema)
+                    old = self.output.tables(self.config.schema)
                     revision = Revision(
                         old,
                         self.job.settings.kept_names,
@@ -139,10 +144,11 @@ class _Run:
                         retry_errors=self.job.retry_errors,
                     )
                     stack.callback(revision.close)
-                files = stack.enter_context(closing(listed_ahead(self.source, self.progress)))
+                files = listed_ahead(self.source, self.progress)
+                stack.callback(_stop, files)
                 wanted = revision.select(files, self.progress) if revision else map(Wanted, files)
                 self._score(self._unfinished(units.cut(wanted)), devices)
-                shutil.rmtree(self.assignment.crash_folder, ignore_errors=True)
+                shutil.rmtree(self.config.crash_folder, ignore_errors=True)
                 return self._join(revision)
         except CnnregError as error:
             raise self._stopped(error) from error
@@ -152,7 +158,7 @@ class _Run:
             ) from error
 
     def _unfinished(self, listed: Iterable[Unit]) -> Iterator[Unit]:
-        stored = self.assignment.parts.by_unit()
+        stored = self.config.parts.by_unit()
         for unit in listed:
             self.keys.append(unit.key)
             parts = stored.get(unit.key, [])
@@ -167,13 +173,13 @@ class _Run:
 
     def _start_workers(self, work: Iterable[Unit], devices: list[str]) -> Generator[Part]:
         if not self.request.ray:
-            return score_here(self.assignment, work, devices)
+            return score_here(self.config, work, devices)
         try:
             from cnnreg.service.batch.cluster import score_on_ray
         except ModuleNotFoundError:
             raise UsageError("--ray needs Ray: pip install 'cnnreg[ray]'") from None
         shared = [f"{self.output.ledger.folder}/{RUNNING}", self.source.location.root]
-        return score_on_ray(self.assignment, work, self.request.ray, self.request.device, shared)
+        return score_on_ray(self.config, work, self.request.ray, self.request.device, shared)
 
     def _score(self, work: Iterable[Unit], devices: list[str]) -> None:
         progress, checked = self.progress, time.monotonic()
@@ -198,8 +204,8 @@ class _Run:
         return rows >= at_least and self.progress.all_errors / rows > self.request.max_error_rate
 
     def _drop_failing_parts(self) -> InputError:
-        """Their images get another try on resuming, when the cause may have been mended."""
-        parts, limit, progress = self.assignment.parts, self.request.max_error_rate, self.progress
+        """Remove the parts over the error limit, so that resuming tries them again. Returns the error."""
+        parts, limit, progress = self.config.parts, self.request.max_error_rate, self.progress
         failing = [p for chain in parts.by_unit().values() for p in chain if p.errors > limit * p.rows]
         rows = parts.read(failing[0]).select(["source", "error"]).drop_null().to_pylist() if failing else []
         for part in failing:
@@ -211,7 +217,7 @@ class _Run:
         )
 
     def _join(self, revision: Revision | None) -> Job:
-        parts, schema, stored = self.assignment.parts, self.assignment.schema, self.assignment.parts.by_unit()
+        parts, schema, stored = self.config.parts, self.config.schema, self.config.parts.by_unit()
         if not all(stored.get(key) and stored[key][-1].last for key in self.keys):
             raise UnavailableError(f"some parts have gone from {parts.folder}")
         ordered = [part for key in self.keys for part in stored[key]]
@@ -230,7 +236,7 @@ class _Run:
             tables = ahead(
                 lambda part: upgraded(parts.read(part), schema), ordered, self.output.store.readers // 4
             )
-            ranks = min(self.job.settings.top, len(self.assignment.versions[0].manifest.labels))
+            ranks = min(self.job.settings.top, len(self.config.versions[0].manifest.labels))
             if revision:
                 totals.unreadable, totals.dropped = revision.add(tables), revision.count_dropped()
                 self._check_loss(revision, ordered)
@@ -250,15 +256,15 @@ class _Run:
         except ConflictError:
             for part in parts:
                 if part.errors:
-                    self.assignment.parts.remove(part)
+                    self.config.parts.remove(part)
             raise
 
     def _stopped(self, error: CnnregError) -> CnnregError:
-        """A job that has scored nothing leaves nothing to resume."""
+        """Word the error of a stopped job, and forget the job if it has scored nothing."""
         resumable = type(error)(f"{error}. The job has stopped; the same command carries it on")
         if not self.progress.scored + self.progress.resumed:
             with suppress(CnnregError):
-                if self.assignment.parts.hold_rows():  # stored, but not yet counted
+                if self.config.parts.hold_rows():  # stored, but not yet counted
                     return resumable
                 self.check_lock()
                 self.output.ledger.forget(RUNNING)

@@ -106,7 +106,7 @@ class Ledger:
             raise IntegrityError(f"{path} is damaged; delete it to start again") from None
 
     def save(self, name: str, job: Job) -> None:
-        """By way of another name, so that an upload which is cut short spares the last record."""
+        """Write a job's record under another name first, so that an upload cut short spares the last one."""
         store, path = store_for(self.folder), f"{self.folder}/{name}"
         store.write(f"{path}.new", msgspec.json.encode(job))
         store.move(f"{path}.new", path)
@@ -163,7 +163,7 @@ class Parts:
 
 
 def longest_chain(parts: Iterable[Part]) -> list[Part]:
-    """Parts can overlap, as a unit that Ray starts again is cut at other places."""
+    """The parts that reach furthest without a gap. They can overlap, where Ray started a unit again."""
     ending_at: dict[float, Part] = {}
     for part in sorted(parts):
         if part.start == 0 or part.start in ending_at:

@@ -96,7 +96,7 @@ class Output:
             self.store.write(self._at(self._file), b"")
 
     def _write(self, path: str, tables: Iterable[pa.Table], schema: pa.Schema, ranks: int) -> None:
-        """Always as Parquet, and beside that as text if the output is."""
+        """Write the rows as Parquet, and beside that as text if the output is."""
         with ExitStack() as stack:
             enter = stack.enter_context
             writers = [enter(formats.parquet(enter(self.store.writing(path)), schema))]
@@ -131,7 +131,7 @@ class Output:
 
 
 def _regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Parts may hold a few rows each, and make poor row groups."""
+    """Join small parts into tables that make good row groups."""
     group, rows, size = [], 0, 0
     for table in tables:
         group.append(table)

@@ -18,7 +18,7 @@ from multiprocessing.queues import Queue
 from cnnreg.errors import CnnregError, UnavailableError
 from cnnreg.images.crashes import between_suspects, count_fatal, recording_crashes
 from cnnreg.service.batch.ledger import Part
-from cnnreg.service.batch.scorer import Assignment, Scorer
+from cnnreg.service.batch.scorer import Scorer, WorkerConfig
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.batches import ImageBatch, Results
@@ -35,16 +35,16 @@ LEAST_READERS, MOST_READERS = 2, 4  # for a GPU
 _CORES_PER_READER = 4
 
 
-def score_here(assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]) -> Generator[Part]:
+def score_here(config: WorkerConfig, units: Iterable[Unit], devices: Sequence[str]) -> Generator[Part]:
     if list(devices) == ["cpu"]:  # reading is too small a part of its work to need a process
-        with recording_crashes(assignment.crash_folder), Engine(open_backend("cpu")) as engine:
-            yield from Scorer.beside(engine, assignment).score(units)
+        with recording_crashes(config.crash_folder), Engine(open_backend("cpu")) as engine:
+            yield from Scorer.beside(engine, config).score(units)
     else:
-        yield from _score_with_restarts(assignment, units, devices)
+        yield from _score_with_restarts(config, units, devices)
 
 
 def _score_with_restarts(
-    assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]
+    config: WorkerConfig, units: Iterable[Unit], devices: Sequence[str]
 ) -> Iterator[Part]:
     """Start the processes again when one fails, unless two attempts in a row have achieved nothing."""
     unfinished: dict[str, Unit] = {}  # of those handed out
@@ -62,16 +62,16 @@ def _score_with_restarts(
             yield part
 
     def progress() -> int:
-        return committed + count_fatal(assignment.crash_folder)
+        return committed + count_fatal(config.crash_folder)
 
     while True:
         before, work = progress(), chain(list(unfinished.values()), fresh)
         try:
-            with closing(_score_in_processes(assignment, work, devices)) as parts:
+            with closing(_score_in_processes(config, work, devices)) as parts:
                 yield from noted(parts)
             return
         except DeviceFaultError as error:
-            stored = assignment.parts.by_unit()  # a reader may have stored parts that it never reported
+            stored = config.parts.by_unit()  # a reader may have stored parts that it never reported
             for key, unit in list(unfinished.items()):
                 yield from noted(part for part in stored.get(key, []) if part.start >= unit.done)
             stalls = 0 if progress() > before else stalls + 1
@@ -81,7 +81,7 @@ def _score_with_restarts(
 
 
 def _score_in_processes(
-    assignment: Assignment, units: Iterable[Unit], devices: Sequence[str]
+    config: WorkerConfig, units: Iterable[Unit], devices: Sequence[str]
 ) -> Generator[Part]:
     """One attempt. The death of any process is raised as a `DeviceFaultError`."""
     context = multiprocessing.get_context("spawn")  # CUDA doesn't survive a fork
@@ -95,7 +95,7 @@ def _score_in_processes(
     def start(name: str, work: Callable[..., Iterable[Part]], *arguments: object) -> None:
         reports, report = context.Pipe(duplex=False)
         with report:
-            process = context.Process(target=_run, args=(report, work, assignment, *arguments))
+            process = context.Process(target=_run, args=(report, work, config, *arguments))
             process.start()
         processes.append(process)
         reporting[reports] = name, process
@@ -132,7 +132,7 @@ def _score_in_processes(
         while reporting:
             yield from collect()
     finally:
-        with between_suspects(assignment.crash_folder):
+        with between_suspects(config.crash_folder):
             for process in processes:
                 process.kill()
         for process in processes:
@@ -163,11 +163,9 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def _own_device(
-    assignment: Assignment, device: str, cores: int, links: Sequence[socket.socket]
-) -> list[Part]:
+def _own_device(config: WorkerConfig, device: str, cores: int, links: Sequence[socket.socket]) -> list[Part]:
     """Run the readers' batches until they have all gone."""
-    loaded = assignment.load(Engine(open_backend(device, cores)))
+    loaded = config.load(Engine(open_backend(device, cores)))
 
     def serve(sock: socket.socket) -> None:
         responder, caller = Responder(loaded.engine), Caller()
@@ -177,7 +175,7 @@ def _own_device(
                 responder.run(number, request, partial(request.operation.reducer, loaded.models), caller)
 
     threads = [threading.Thread(target=serve, args=[sock], name="link") for sock in links]
-    with recording_crashes(assignment.crash_folder):
+    with recording_crashes(config.crash_folder):
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -186,9 +184,9 @@ def _own_device(
 
 
 def _read(
-    assignment: Assignment, sock: socket.socket, sharers: int, units: Queue[Unit | None]
+    config: WorkerConfig, sock: socket.socket, sharers: int, units: Queue[Unit | None]
 ) -> Iterator[Part]:
-    link, operation = BlockingLink(sock), assignment.operation
+    link, operation = BlockingLink(sock), config.operation
 
     def submit(images: ImageBatch, deliver: Callable[[Results], None]) -> Callable[[], None]:
         def replied(reply: Results | CnnregError) -> None:
@@ -198,4 +196,4 @@ def _read(
 
         return partial(link.cancel, link.ask(Run(link.arena.pack(images), operation), replied))
 
-    return Scorer(assignment, submit, link.hello.capacity.window // sharers).score(iter(units.get, None))
+    return Scorer(config, submit, link.hello.capacity.window // sharers).score(iter(units.get, None))

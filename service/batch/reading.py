@@ -21,7 +21,7 @@ _CHUNKS_AHEAD, _BYTES_AHEAD = 4, 128 * 2**20
 _GUESS_DECAY = 0.98  # per file, so that one large file doesn't slow the rest for long
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """Where an image came from."""
 
     source: str
@@ -35,11 +35,11 @@ class Place(NamedTuple):
     """Where a chunk's images belong. A unit's last chunk is empty, and counts the files passed over."""
 
     unit: Unit
-    origins: list[Origin]
+    origins: list[Provenance]
     passed_over: int | None = None
 
 
-Item = tuple[Origin, bytes | InputError]
+Item = tuple[Provenance, bytes | InputError]
 _Group = list[tuple[File, int]]  # files for one thread, each with its room in bytes
 
 
@@ -62,12 +62,12 @@ def read(
 
 
 def _places(chunk: Chunk[Place]) -> int:
-    """A chunk that ends with a large file takes the room of several."""
+    """How many places in the queue a chunk takes: several, if it ends with a large file."""
     return math.ceil(sum(len(each) for each in chunk.contents if isinstance(each, bytes)) / CHUNK_BYTES)
 
 
 def _read_run(unit: Unit) -> Iterator[Item]:
-    """Threads read ahead into room that is set aside for each file. One that outgrows it waits its turn."""
+    """Read loose files on threads, into room set aside for each. One that outgrows it waits its turn."""
     store = store_for(S3 if unit.files[0].path.startswith(S3) else "/")
     guess = least = _BYTES_AHEAD // (store.readers * store.files_per_read)  # for files of unknown size
 
@@ -95,7 +95,7 @@ def _read_run(unit: Unit) -> Iterator[Item]:
 
 
 def _read_group(group: _Group) -> list[Item | File]:
-    """A file that needs more than its room comes back unread."""
+    """Read the files. One that needs more than its room comes back unread."""
     items: list[Item | File] = []
     for file, room in group:
         try:
@@ -114,7 +114,7 @@ def _read_file(file: File, longest: int = MAX_BYTES) -> Item:
         content, stamp = error, None
     if stamp is None:
         _check_still_mounted(file)
-    return Origin(file.name, stamp or (file.stat and file.stat.stamp), cells=file.cells), content
+    return Provenance(file.name, stamp or (file.stat and file.stat.stamp), cells=file.cells), content
 
 
 def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
@@ -125,7 +125,7 @@ def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
             if unit.members is None or number in unit.members:
                 to_skip -= 1
                 if to_skip < 0:
-                    origin = Origin(
+                    origin = Provenance(
                         f"{file.name}::{as_text(name)}", stamp, file.name, number, file.cells or shard.cells
                     )
                     try:
@@ -136,11 +136,11 @@ def _read_shard(shard: Shard, unit: Unit) -> Iterator[Item]:
     except InputError as error:
         _check_still_mounted(file)
         if to_skip <= 0:
-            yield Origin(file.name, stamp, file.name, number, file.cells), error
+            yield Provenance(file.name, stamp, file.name, number, file.cells), error
 
 
 def _check_still_mounted(file: File) -> None:
-    """A volume that goes away takes whole folders with it, which says nothing about their images."""
+    """Raise if the file's folder has gone, as with its volume, which says nothing about the image."""
     folder = posixpath.dirname(file.path)
     if file.stat and not folder.startswith(S3) and not store_for(folder).is_folder(folder):
         raise UnavailableError(f"the folder {as_text(folder)} has gone since it was listed")

@@ -35,6 +35,8 @@ _TABLES = """
 
 
 class Revision:
+    """The old rows of an output, and what becomes of them. `kept` names the source's own columns."""
+
     def __init__(
         self, old: Iterable[pa.Table], kept: Sequence[str], *, update: bool, retry_errors: bool
     ) -> None:
@@ -64,7 +66,7 @@ class Revision:
             else:
                 batch = tuple(self._failing(batch, progress))
             for file, stamp in zip(batch, _stamps(batch), strict=True):
-                if wanted := self._judge(file, stamp, progress):
+                if wanted := self._to_score(file, stamp, progress):
                     yield wanted
 
     def add(self, new: Iterable[pa.Table]) -> int:
@@ -136,7 +138,7 @@ class Revision:
         self._in_unlisted_folders += sum(good for _, _, good in held)
         return [file.name, *(name for name, _, _ in held)]
 
-    def _judge(self, file: File, stamp: str | None, progress: Progress) -> Wanted | None:
+    def _to_score(self, file: File, stamp: str | None, progress: Progress) -> Wanted | None:
         query = "SELECT count(*), stamp, max(unreadable), max(failed) FROM rows WHERE file = ?"
         rows, old_stamp, unreadable, failed = self._database.execute(query, [file.name]).fetchone()
         if not rows or stamp != old_stamp or (self._retry_errors and unreadable):
@@ -190,7 +192,7 @@ class Revision:
 
 
 def _can_read(path: str) -> bool:
-    """Tells a read error from bad content where the row can't, as it has the stamp of the listing."""
+    """Whether the file can be read, which its row can't tell, as that has the stamp of the listing."""
     return store_for(path).read_image(path)[1] is not None
 
 

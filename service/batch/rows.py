@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from cnnreg.service.batch.reading import Origin
+from cnnreg.service.batch.reading import Provenance
 from cnnreg.service.inference.batches import Array, Results
 
 VECTORS = ("probabilities", "features")
@@ -89,7 +89,7 @@ class TableMaker:
         constants = {"model": model, "tta": tta, "untrained": True}
         self._constants = {name: pa.scalar(value) for name, value in constants.items()}
 
-    def table(self, origins: Sequence[Origin], results: Results) -> pa.Table:
+    def table(self, origins: Sequence[Provenance], results: Results) -> pa.Table:
         count, found, schema = len(origins), results.columns, self._schema
         answered, views, errors = (
             np.zeros(count, bool),
@@ -110,7 +110,7 @@ class TableMaker:
         top = pa.StructArray.from_arrays(
             [classes, self._labels.take(classes), scores], fields=list(_PREDICTION)
         )
-        columns: dict[str, Any] = dict(zip(Origin._fields, zip(*origins, strict=True), strict=True))
+        columns: dict[str, Any] = dict(zip(Provenance._fields, zip(*origins, strict=True), strict=True))
         columns |= {name: pa.repeat(value, count) for name, value in self._constants.items()}
         columns |= {"views": views, "error": errors, "top": pa.ListArray.from_arrays(offsets, top, _TOP)}
         columns |= _top_class(columns["top"])

@@ -17,7 +17,7 @@ from cnnreg.errors import InputError, UnavailableError
 from cnnreg.registry import Version
 from cnnreg.service.batch import rows
 from cnnreg.service.batch.ledger import Part, Parts, Settings
-from cnnreg.service.batch.reading import Origin, Place, read
+from cnnreg.service.batch.reading import Place, Provenance, read
 from cnnreg.service.batch.storage import S3
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.batches import Results
@@ -33,7 +33,7 @@ PART_ROWS, PART_BYTES = 8192, 8 * 2**20
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerConfig:
     """All that a worker is told. It needs no registry."""
 
     settings: Settings
@@ -72,18 +72,18 @@ class Assignment:
 class Scorer:
     """`submit` leads to an engine, in this process or another, that `window` images keep busy."""
 
-    def __init__(self, assignment: Assignment, submit: Submit, window: int) -> None:
-        settings, labels = assignment.settings, assignment.versions[0].manifest.labels
-        self._column, self._parts, self._schema = settings.column, assignment.parts, assignment.schema
+    def __init__(self, config: WorkerConfig, submit: Submit, window: int) -> None:
+        settings, labels = config.settings, config.versions[0].manifest.labels
+        self._column, self._parts, self._schema = settings.column, config.parts, config.schema
         self._keep, self._submit, self._window = settings.keep, submit, window
         self._maker = rows.TableMaker(self._schema, settings.model, settings.tta, labels, settings.kept_names)
         self._part_seconds = FIRST_PART_SECONDS
 
     @classmethod
-    def beside(cls, engine: Engine, assignment: Assignment) -> Scorer:
-        loaded = assignment.load(engine)
-        submit = submitter(engine, partial(assignment.operation.reducer, loaded.models))
-        return cls(assignment, submit, engine.backend.capacity.window)
+    def beside(cls, engine: Engine, config: WorkerConfig) -> Scorer:
+        loaded = config.load(engine)
+        submit = submitter(engine, partial(config.operation.reducer, loaded.models))
+        return cls(config, submit, engine.backend.capacity.window)
 
     def score(self, units: Iterable[Unit]) -> Generator[Part]:
         """Each part once it is stored. All units share one stream, so the engine never runs dry between."""
@@ -128,7 +128,7 @@ class Scorer:
                 table, count = table[len(held[-1]) :], count + len(held[-1])
             yield None
 
-    def _table(self, origins: Sequence[Origin], results: Results) -> pa.Table:
+    def _table(self, origins: Sequence[Provenance], results: Results) -> pa.Table:
         for row, error in results.errors.items():
             if not isinstance(error, InputError | NotFiniteError):  # the device's fault, not the image's
                 raise UnavailableError(f"{error} (at {origins[row].source!r})")

@@ -30,7 +30,7 @@ class Unit:
 
 
 def cut(listing: Iterable[Wanted]) -> Iterator[Unit]:
-    """The names decide where runs end, so a file that comes or goes changes only the units around it."""
+    """Cut the listing into units. Names decide where they end, so a new file changes only its neighbours."""
     run: list[File] = []
     shortest = TYPICAL_FILES // 2
     for file, members in listing:

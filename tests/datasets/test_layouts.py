@@ -177,6 +177,30 @@ LAYOUTS = {
         {"train": "ant/train/a.png=ant bee/train/c.png=bee", "test": "ant/test/b.png=ant bee/test/d.png=bee"},
         "",
     ),
+    "a split among the classes": (
+        "ant/a.png bee/b.png val/ant/c.png",
+        {},
+        {"train": "ant/a.png=ant bee/b.png=bee", "val": "val/ant/c.png=ant"},
+        "",
+    ),
+    "a flat test folder among the classes": (
+        "ant/a.png test/c.png",
+        {},
+        {"train": "ant/a.png=ant test/c.png=test"},
+        "test for a class",
+    ),
+    "a repository with figures": (
+        "insects/train/ant/a.png insects/train/bee/b.png figures/c.png",
+        {},
+        {"train": "insects/train/ant/a.png=ant insects/train/bee/b.png=bee"},
+        "figures, beside the data set",
+    ),
+    "a table that corrects the folders": (
+        "ant/a.png ant/b.png",
+        {"labels.csv": "file,class\nant/a.png,ant\nant/b.png,bee\n"},
+        {"train": "ant/a.png=ant ant/b.png=bee"},
+        "ant/b.png, which it calls 'bee'",
+    ),
     "classes with and without masks": (
         "mask/a.png no_mask/b.png _none/c.png d.png",
         {},
