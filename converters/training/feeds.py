@@ -1,4 +1,4 @@
-"""What the training loop eats: inputs on the device, for the positions that it asks for."""
+"""The training loop's inputs, on the device, for the positions that it asks for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """An evaluation, or a comparison of two versions, as one page."""
 
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def _accuracy_against_cost(results: Sequence[Result]) -> Figure:
     figure = Figure((8, 3.6), layout="constrained")
     axes = figure.subplots()
     costs = [1000 / result.images_per_second for result in results]
-    for result, cost, marker in zip(results, costs, "osD^vPX<>*", strict=False):
+    for result, cost, marker in zip(results, costs, cycle("osD^vPX<>*"), strict=False):
         reach = np.abs(np.subtract(result.top1_interval, result.top1))[:, None]
         axes.errorbar(cost, result.top1, reach, marker=marker, markersize=7, capsize=4, label=result.tta)
     axes.set(xscale="log", xlim=(min(costs) / 2, max(costs) * 2))
@@ -118,7 +119,7 @@ def _gallery(samples: Sequence[Sample], models: Sequence[_Model], among: Mask, m
     (rows,), (last, labels) = among.nonzero(), models[-1]
     examples = [
         _Example(
-            _thumbnail(samples[row]),
+            thumbnail_uri(samples[row].read()),
             Path(samples[row].source).name,  # a page gets passed on, so it names no folders
             labels[last.truth[row]],
             [_answer(model, row) for model in models],
@@ -132,7 +133,3 @@ def _answer(model: _Model, row: int) -> _Answer:
     answers, labels = model
     guess = answers.guesses[row, 0]
     return _Answer(labels[guess], float(answers.confidence[row]), guess == answers.truth[row])
-
-
-def _thumbnail(sample: Sample) -> str:
-    return thumbnail_uri(sample.read())

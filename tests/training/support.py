@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from cnnreg.service.evaluation import evaluate
-from tests.support import encode
+from tests.support import encode, picture
 
 
 def write_stripes(place, classes=("across", "down", "slanted"), count=20, seed=0):
@@ -18,6 +18,18 @@ def write_stripes(place, classes=("across", "down", "slanted"), count=20, seed=0
             wave = np.sin(direction * random.uniform(0.5, 0.9) + random.uniform(0, 6))[..., None]
             pixels = random.uniform(90, 160, 3) + 60 * wave + random.normal(0, 20, (36, 44, 3))
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
+    return place
+
+
+def write_shades(place, shades, counts, seed, spread=10, first=0):
+    """Pictures around each class's brightness, which the tiny model's features tell apart."""
+    random = np.random.default_rng(seed)
+    for (label, shade), count in zip(shades.items(), counts, strict=True):
+        (place / label).mkdir(parents=True, exist_ok=True)
+        for number in range(first, first + count):
+            texture = np.asarray(picture(40, 40, int(random.integers(2**31)))) / 8 - 16
+            pixels = (random.normal(shade, spread) + texture).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(place / label / f"{number}.jpg")
     return place
 
 

@@ -7,7 +7,6 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
-from PIL import Image
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
@@ -24,7 +23,7 @@ from cnnreg.service.classifier import Classifier, Embedder
 from cnnreg.service.evaluation import evaluate
 from cnnreg.service.inference import protocols
 from tests.support import encode, picture, register_tiny, run_half_precision, tiny_graph, tiny_weights
-from tests.training.support import assert_served_as_trained, black_and_noise, write_stripes
+from tests.training.support import assert_served_as_trained, black_and_noise, write_shades, write_stripes
 
 QUICK = {"epochs": 6, "batch_size": 8, "rate": 0.01, "hold_out": 0.4}
 
@@ -83,6 +82,14 @@ def test_the_flag_outlasts_half_precision_and_quantizing(registry, place, lenet,
         assert [record.unfamiliar for record in classifier.classify(black_and_noise())] == [True, True]
 
 
+def test_a_pulled_version_keeps_the_flag(registry, lenet, tmp_path):
+    for arguments, place in [(["pull", lenet], registry), (["import"], tmp_path / "other")]:
+        command = [*arguments, tmp_path / "pulled", "--registry", place]
+        CliRunner().invoke(cli, list(map(str, command)), catch_exceptions=False)
+    with Classifier("lenet5", registry=tmp_path / "other", for_load=False) as classifier:
+        assert [record.unfamiliar for record in classifier.classify(black_and_noise())] == [True, True]
+
+
 def test_the_flag_adds_under_3_percent_to_the_smallest_networks_products(registry, lenet):
     model = onnx.shape_inference.infer_shapes(onnx.load(registry.file(lenet, CLASSIFIER)))
     weights = {each.name: each.dims for each in model.graph.initializer}
@@ -125,12 +132,7 @@ def test_images_that_the_parent_learnt_are_not_cross_validated(registry, place, 
 
 
 def tinted(folder, count=12):
-    """Classes that the tiny model's features tell apart."""
-    for seed in range(2 * count):
-        (folder / (label := ("dark", "light")[seed % 2])).mkdir(parents=True, exist_ok=True)
-        pixels = np.asarray(picture(seed=seed)) // 2 + 127 * (seed % 2)
-        Image.fromarray(pixels).save(folder / label / f"{seed}.png")
-    return folder
+    return write_shades(folder, {"dark": 60, "light": 190}, [count] * 2, seed=0)
 
 
 def register_graph(registry, place, name, outputs, labels):
@@ -144,7 +146,9 @@ def register_graph(registry, place, name, outputs, labels):
     return registry.register(name, manifest, {CLASSIFIER: place / CLASSIFIER})
 
 
-@pytest.mark.parametrize("kind", ["backbone", "classifier", "quantized"])
+@pytest.mark.parametrize(
+    "kind", ["backbone", "classifier", pytest.param("quantized", marks=pytest.mark.slow)]
+)
 def test_freezing_needs_only_features_and_no_networks_name(registry, place, kind):
     data, parent = tinted(place / f"on-{kind}"), register_tiny(registry)
     if kind == "backbone":
