@@ -17,7 +17,12 @@ def refuse_with_boxes(given: dict[str, object]) -> None:
 
 
 def train_boxes(
-    network: str | None, parent: str | None, location: str | None, as_json: bool, **settings: Any
+    network: str | None,
+    parent: str | None,
+    note: str | None,
+    location: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     if parent is None:
         raise UsageError("--boxes trains on a version's features; add --from, such as --from resnet50")
@@ -32,6 +37,7 @@ def train_boxes(
     if network not in (None, backbone):
         raise UsageError(f"{job.parent} is a {backbone}, not a {network}; with --boxes, leave NETWORK out")
     version = run.train_boxes(registry, job, _say)
+    registry.annotate(version, note)
     if as_json:
         print_json({"model": str(version), "network": backbone, **version.manifest.details[DETAILS]})
     else:

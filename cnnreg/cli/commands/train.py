@@ -122,11 +122,11 @@ def train(
             "--rate": rate,
             "--set": settings,
         }
-        unused |= {"--keep-epochs": keep_epochs, "--resume": resume, "--note": note}
+        unused |= {"--keep-epochs": keep_epochs, "--resume": resume}
         refuse_with_boxes(unused | {f"--{key}": True for key in options})
         chosen = {"detect": detect, "name": name, "scales": scales, "epochs": epochs, "seed": seed}
         network = arguments[0] if arguments else None
-        train_boxes(network, parent, location, as_json, boxes=boxes, device=device, **chosen)
+        train_boxes(network, parent, note, location, as_json, boxes=boxes, device=device, **chosen)
         return
     if detect:
         raise click.UsageError("--detect needs --boxes FILE.csv")
