@@ -14,8 +14,9 @@ import grpc
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from cnnreg import Registry
 from cnnreg.protos import classifier_pb2_grpc
-from tests.support import CNNREG
+from tests.support import CNNREG, register_tiny
 
 TOKEN = "correct-horse-battery-staple"
 
@@ -90,6 +91,15 @@ def serving(servicer, threads):
         yield servicer
     finally:
         server.stop(None).wait()
+
+
+def tiny_models(folder):
+    registry = Registry(folder)
+    register_tiny(registry, seed=1)
+    register_tiny(registry, seed=2)
+    register_tiny(registry, seed=3, kind="untrained")
+    register_tiny(registry, "fixed", convolutional=False)
+    return registry
 
 
 def make_keys(folder):

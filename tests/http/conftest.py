@@ -1,20 +1,13 @@
 import httpx
 import pytest
 
-from cnnreg import Registry
-from tests.serving import Server
-from tests.support import register_tiny
+from tests.serving import Server, tiny_models
 
 
 @pytest.fixture(scope="package")
 def models(tmp_path_factory):
     """A registry that no test changes."""
-    registry = Registry(tmp_path_factory.mktemp("models"))
-    register_tiny(registry, seed=1)
-    register_tiny(registry, seed=2)
-    register_tiny(registry, seed=3, kind="untrained")
-    register_tiny(registry, "fixed", convolutional=False)
-    return registry
+    return tiny_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="package")

@@ -1,21 +1,15 @@
 import grpc
 import pytest
 
-from cnnreg import Client, Registry
+from cnnreg import Client
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
-from tests.serving import Server
-from tests.support import register_tiny
+from tests.serving import Server, tiny_models
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """A registry that no test changes."""
-    registry = Registry(tmp_path_factory.mktemp("models"))
-    register_tiny(registry, seed=1)
-    register_tiny(registry, seed=2)
-    register_tiny(registry, seed=3, kind="untrained")
-    register_tiny(registry, "fixed", convolutional=False)
-    return registry
+    return tiny_models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")
