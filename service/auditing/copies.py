@@ -47,7 +47,7 @@ def group_copies(features: Floats, sketches: NDArray[np.uint8], digests: NDArray
     graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), shape=(len(digests),) * 2)
     groups = connected_components(graph, directed=False)[1]
     shared = np.bincount(groups) > 1
-    return np.where(shared[groups], shared.cumsum()[groups] - 1, -1)
+    return np.asarray(np.where(shared[groups], shared.cumsum()[groups] - 1, -1))
 
 
 def _cells(features: Floats, rows: Indices) -> list[Indices]:

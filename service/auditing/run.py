@@ -127,7 +127,7 @@ def _read(findings: Sequence[Finding], embedder: Embedder) -> _Images:
     for embedding in embedder.embed(contents()):
         at = submitted.popleft()
         findings[at].error = embedding.error
-        if embedding.error is None:
+        if embedding.features is not None:
             if not rows:
                 features = np.empty((len(findings), len(embedding.features)), np.float32)
             features[len(rows)] = embedding.features

@@ -173,8 +173,8 @@ def _compare(
 ) -> tuple[Sequence[Version], list[str]]:
     """The versions that the request means for this job, and the settings in which the two differ."""
     pinned = request.reference == job.reference
-    versions = Ensemble.resolve(job.settings.model if pinned else request.reference, registry.route).versions
-    versions = [replace(version, thresholds=job.thresholds.get(str(version), {})) for version in versions]
+    found = Ensemble.resolve(job.settings.model if pinned else request.reference, registry.route).versions
+    versions = [replace(version, thresholds=job.thresholds.get(str(version), {})) for version in found]
     if request.revises:
         request = _with_settings(request, job.settings)
     before, now = map(msgspec.structs.asdict, (job.settings, _settings(request, versions)))

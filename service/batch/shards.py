@@ -93,7 +93,8 @@ class Shard:
             self.cells = cells
             yield name, partial(bytes, content)
 
-    def _array(self, _: LargeFile) -> Iterator[Member]:
+    def _array(self, file: LargeFile) -> Iterator[Member]:
+        """By the file's path, as its labels lie in other files."""
         if self._path.startswith(S3) or not (read := reader_of(Path(self._path))):
             raise InputError("arrays of pixels are read only from a disk, under their published names")
         for row, sample in enumerate(read(Path(self._path))):
