@@ -57,9 +57,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     reference: str  # as typed
     settings: Settings
     real_source: str | None = None  # without links or relative steps, to know it by another path
-    thresholds: dict[
-        str, dict[str, float]
-    ] = {}  # each version's when the first run began; `tune` changes them
+    # These two as they were when the first run began, since `tune` and `alias` change them.
+    thresholds: dict[str, dict[str, float]] = {}  # by version
+    default_tta: str | None = None
     overwrite: bool = False
     update: bool = False
     retry_errors: bool = False

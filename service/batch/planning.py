@@ -18,7 +18,7 @@ from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.sources import Location
 from cnnreg.service.batch.stores import store_for
 from cnnreg.service.inference import protocols
-from cnnreg.service.requests.ensemble import Ensemble
+from cnnreg.service.requests.ensemble import Ensemble, as_routed
 from cnnreg.service.requests.operations import DEFAULT_TOP, Classify
 
 _OPTIONS = ("column", "tta", "scales", "top", "probabilities", "features", "keep")
@@ -105,6 +105,7 @@ def _new_job(
         settings=settings,
         real_source=source.real,
         thresholds={str(version): dict(version.thresholds) for version in versions},
+        default_tta=versions[0].manifest.default_protocol,
         overwrite=request.overwrite,
         update=request.update,
         retry_errors=request.retry_errors,
@@ -172,8 +173,11 @@ def _compare(
     request: Request, registry: Registry, job: Job, same_source: bool
 ) -> tuple[Sequence[Version], list[str]]:
     """The versions that the request means for this job, and the settings in which the two differ."""
-    pinned = request.reference == job.reference
-    found = Ensemble.resolve(job.settings.model if pinned else request.reference, registry.route).versions
+    if request.reference == job.reference:
+        routes = Ensemble.resolve(job.settings.model, registry.route).routes
+        found = [as_routed(each.stable, replace(each, default_tta=job.default_tta)) for each in routes]
+    else:
+        found = list(Ensemble.resolve(request.reference, registry.route).versions)
     versions = [replace(version, thresholds=job.thresholds.get(str(version), {})) for version in found]
     if request.revises:
         request = _with_settings(request, job.settings)

@@ -183,6 +183,14 @@ def test_the_version_stays_pinned_when_the_alias_moves(registry, photos):
     assert_same(rows(), undisturbed(reference="tiny:1"))
 
 
+def test_the_aliases_protocol_stays_pinned_too(registry, photos):
+    aliases.move(registry, "tiny@prod", 1, default_tta="ten-crop")
+    interrupt(reference="tiny@prod")
+    aliases.set_default_tta(registry, "tiny@prod", "")
+    assert score(reference="tiny@prod").scored <= 40
+    assert {row["tta"] for row in rows()} == {"ten-crop"}
+
+
 def test_other_settings_are_refused_by_name(registry, photos, monkeypatch, tmp_path):
     interrupt()
     register_tiny(registry, seed=1)
