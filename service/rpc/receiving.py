@@ -6,6 +6,7 @@ So this measures the process, and past the limit it refuses the requests that be
 
 import asyncio
 import gc
+import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
@@ -116,8 +117,13 @@ class Receiver:
         """Whether there is room. With little queued, one a second is taken anyway, so that none starves."""
         due = self._gateway.bytes < MAX_REQUEST_BYTES // 2 and time.monotonic() > self._last_large + 1
         if taken := due or not self._full():
-            self._last_large = time.monotonic()
+            # A stream's request is queued only in the loop's next turn, which may be seconds away.
+            self._last_large = math.inf
+            asyncio.get_running_loop().call_soon(self._note_large_request)
         return taken
+
+    def _note_large_request(self) -> None:
+        self._last_large = time.monotonic()
 
     def _full(self) -> bool:
         def over() -> bool:  # queued images have a copy in shared memory too

@@ -1,5 +1,6 @@
 """A server that is short of memory, descriptors or a temporary folder."""
 
+import asyncio
 import os
 import resource
 import shutil
@@ -14,6 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from cnnreg import Client
 from cnnreg.addresses import Address
 from cnnreg.protos import classifier_pb2 as pb
+from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.rpc import receiving
 from tests.serving import Server
 from tests.support import encode, picture
 
@@ -25,7 +28,7 @@ OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 @pytest.mark.parametrize("method", ["Classify", "ClassifyStream"])
 def test_many_large_requests_at_once_stay_within_the_memory_limit(models, method):
     request = pb.ClassifyRequest(model="tiny", images=[PHOTO + bytes(60_000_000)]).SerializeToString()
-    with Server(models, "tiny") as server, ExitStack() as stack:
+    with Server(models, "tiny", "--hang-timeout", 600) as server, ExitStack() as stack:
         (frontend,) = server.children("frontend")
         before = peak = frontend.memory_info().rss
         channels = [
@@ -39,8 +42,26 @@ def test_many_large_requests_at_once_stay_within_the_memory_limit(models, method
             peak = max(peak, frontend.memory_info().rss)
             time.sleep(0.005)
         assert peak - before < 2**30
-        assert {call.code() for call in calls} - {grpc.StatusCode.RESOURCE_EXHAUSTED} == {grpc.StatusCode.OK}
+        # On a slow machine, connections reach their greatest age, and close under a refused upload.
+        retried = {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE}
+        codes = {call.code() for call in calls}
+        assert grpc.StatusCode.RESOURCE_EXHAUSTED in codes
+        assert codes - retried == {grpc.StatusCode.OK}
+        assert server.children("frontend") == [frontend]
         assert "traceback" not in server.log.lower()
+
+
+def test_a_full_front_end_takes_one_large_request_in_a_turn_of_its_loop_however_long(monkeypatch):
+    async def takes():
+        receiver = receiving.Receiver(None, Gateway(1))
+        first = receiver._takes_large_request()
+        time.sleep(1.05)
+        second = receiver._takes_large_request()
+        await asyncio.sleep(1.1)
+        return first, second, receiver._takes_large_request()
+
+    monkeypatch.setattr(receiving, "MAX_BYTES", -(2**40))
+    assert asyncio.run(takes()) == (True, False, True)
 
 
 def test_a_long_temporary_folder_that_a_cleaner_removes_does_no_harm(models, tmp_path):
