@@ -125,6 +125,7 @@ def test_a_version_shows_its_lineage_figures_and_users_text_as_text(page, visit,
     expect(card(page, "Training").get_by_role("img", name="Held out: 60% at the end")).to_be_visible()
     expect(card(page, "Accuracy by protocol")).to_contain_text("cnnreg evaluate kittens:1 DATA")
     expect(card(page, "Where it came from").get_by_role("link")).to_have_text("pets:1")
+    expect(card(page, "Next step")).to_contain_text("cnnreg alias kittens@prod 1 --expect none")
     visit("models/pets/2")
     expect(card(page, "Gates")).to_contain_text("pets:1")
     expect(card(page, "Next step")).to_contain_text("cnnreg rollback pets@prod")

@@ -5,7 +5,9 @@ import re
 import httpx
 
 from cnnreg import Registry
-from cnnreg.registry import aliases
+from cnnreg.registry import aliases, history
+from cnnreg.registry.references import Reference
+from cnnreg.service.http.console.browsing import MAX_EVENTS
 from tests.http.support import CLASSIFY, PHOTO, register_child
 from tests.serving import Server, eventually
 from tests.support import cnnreg, register_tiny
@@ -49,6 +51,9 @@ def test_it_shows_only_what_the_server_exposes(tmp_path):
     aliases.move(registry, "tiny@prod", 1, note="about the first")
     aliases.record_gate(registry, "tiny@prod", first, second, {"current": "tiny:1"}, None)
     aliases.move(registry, "tiny@prod", 2)
+    with registry.database.writing() as connection:
+        for _ in range(MAX_EVENTS):
+            history.record(connection, Reference("tiny"), "note", None, 1, "about the first")
     with (
         Server(registry, "tiny@prod", "child", "--http", "127.0.0.1:0") as server,
         httpx.Client(base_url=f"{server.url}/console/api", verify=False, timeout=120) as http,
@@ -58,6 +63,7 @@ def test_it_shows_only_what_the_server_exposes(tmp_path):
         assert [each["action"] for each in http.get("models/tiny").json()["history"]] == ["register"]
         version = http.get("versions/tiny:2").json()
         assert (version["children"], version["attachments"]) == (["child:1"], [])
+        assert (version["has_prod"], http.get("versions/child:1").json()["has_prod"]) == (True, False)
         assert [http.get(f"versions/child:{at}").json()["parent"] for at in (1, 2)] == ["tiny:2", None]
         for path in ("models/secret", "versions/secret:1", "versions/tiny:1"):
             assert http.get(path).status_code == 404

@@ -42,6 +42,7 @@ class Details(Struct):
     children: list[str]
     attachments: list[Attachment]
     history: list[Event]
+    has_prod: bool  # whether the name has that alias, as far as this server shows
 
 
 async def models(call: Call) -> list[Model]:
@@ -71,6 +72,7 @@ async def version(call: Call) -> Details:
         list(filter(is_visible, children)),
         [each for each in attachments if each.kind != GATE or is_visible(each.result["current"])],
         await _history(call, str(found), is_visible),
+        any(DEFAULT_ALIAS in each.aliases for each in await _served(call, found.name)),
     )
 
 
@@ -96,9 +98,11 @@ async def _visibility(call: Call) -> Callable[[str], bool]:
 
 
 async def _history(call: Call, reference: str, is_visible: Callable[[str], bool]) -> list[Event]:
-    registry = call.context.settings.registry
+    """The newest events that name no hidden version."""
+    settings = call.context.settings
+    last = None if settings.references else MAX_EVENTS  # hidden ones mustn't crowd out the rest
     return [
         event
-        for event in await asyncio.to_thread(history.events, registry, reference, last=MAX_EVENTS)
+        for event in await asyncio.to_thread(history.events, settings.registry, reference, last=last)
         if all(is_visible(f"{event.name}:{number}") for number in (event.source, event.target) if number)
-    ]
+    ][-MAX_EVENTS:]

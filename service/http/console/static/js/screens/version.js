@@ -47,7 +47,7 @@ export async function versionScreen({ name, number, server }) {
     trainingCard(version),
     labelsCard(manifest.labels),
     callsCard(reference, manifest.labels.length ? "classify" : "embed", server),
-    h("div.columns", historyCard(version.history), summary.trained && nextStepCard(summary)),
+    h("div.columns", historyCard(version.history), summary.trained && nextStepCard(summary, version.has_prod)),
   ];
 }
 
@@ -79,7 +79,7 @@ function labelsCard(labels) {
 }
 
 /** The console never changes the registry, so it shows the commands that do. */
-function nextStepCard({ name, number, aliases, canaries, shadows }) {
+function nextStepCard({ name, number, aliases, canaries, shadows }, hasProd) {
   const [trial] = Object.keys({ ...canaries, ...shadows });
   const alias = `${name}@${trial ?? aliases[0] ?? "prod"}`;
   const promote = hint(
@@ -89,6 +89,9 @@ function nextStepCard({ name, number, aliases, canaries, shadows }) {
   if (trial) return card("Next step", promote, hint("Or end its trial:", `cnnreg rollback ${alias}`));
   if (aliases.length)
     return card("Next step", hint(`Undo the last move of ${aliases[0]}:`, `cnnreg rollback ${alias}`));
+  // A gate and a shadow both need a version to compare with.
+  if (!hasProd)
+    return card("Next step", hint("Make it the first prod:", `cnnreg alias ${alias} ${number} --expect none`));
   return card(
     "Next step",
     promote,
