@@ -5,6 +5,7 @@ from collections import defaultdict
 import click
 
 from cnnreg.cli.commands.evaluate import evaluate
+from cnnreg.cli.commands.ui import ui
 from cnnreg.cli.main import cli
 
 # Their help is worded for each command, and has been read to mean one thing.
@@ -26,6 +27,11 @@ def test_no_variable_has_two_types_or_meanings():
         meanings[option.envvar].add(option.help)
     assert [variable for variable in types if len(types[variable]) > 1] == []
     assert {variable for variable in meanings if len(meanings[variable]) > 1} == WORDED_APART
+
+
+def test_the_port_that_compose_publishes_is_not_the_consoles(monkeypatch):
+    monkeypatch.setenv("CNNREG_PORT", "50051")
+    assert ui.make_context("ui", []).params["port"] is None
 
 
 def test_a_flag_with_a_meaning_of_its_own_has_its_own_variable(monkeypatch):
