@@ -42,28 +42,28 @@ class Gateway:
         self.draining = False  # it still answers, but asks for no more calls
         self.requests = self.bytes = 0  # under way
         self._frontends = frontends
-        self._workers: dict[socket.socket, Dispatcher] = {}  # by door
-        self._doors: list[socket.socket] = []
+        self._workers: dict[socket.socket, Dispatcher] = {}  # by rendezvous
+        self._rendezvous: list[socket.socket] = []
 
     @property
     def ready(self) -> bool:
         return bool(self._workers) and not self.draining
 
-    async def keep_linked(self, door: socket.socket, changed: Callable[[], Awaitable[None]]) -> None:
-        """Stay connected to the worker behind `door`, and to each one that replaces it."""
-        self._doors.append(door)
+    async def keep_linked(self, rendezvous: socket.socket, changed: Callable[[], Awaitable[None]]) -> None:
+        """Stay connected to the worker behind `rendezvous`, and to each one that replaces it."""
+        self._rendezvous.append(rendezvous)
         while True:
-            link, (capacity,) = await AsyncLink.connect(door)
+            link, (capacity,) = await AsyncLink.connect(rendezvous)
             admission = Admission(capacity.queue // self._frontends, 16 * capacity.pixels // self._frontends)
-            self._workers[door] = Dispatcher(link, admission)
+            self._workers[rendezvous] = Dispatcher(link, admission)
             await changed()
             await link.lost.wait()
-            del self._workers[door]
+            del self._workers[rendezvous]
             await changed()
 
-    def unlink(self, door: socket.socket) -> None:
+    def unlink(self, rendezvous: socket.socket) -> None:
         """Give up on a worker, and fail its calls."""
-        if worker := self._workers.get(door):
+        if worker := self._workers.get(rendezvous):
             worker.link.abort()
 
     async def run[Outcome](
@@ -141,11 +141,11 @@ class Gateway:
                 return reply
             return None
 
-        workers = filter(None, map(self._workers.get, self._doors))
+        workers = filter(None, map(self._workers.get, self._rendezvous))
         replies = list(filter(None, await asyncio.gather(*map(ask, workers))))
         return Status(
             devices=[each.device for each in replies],
-            restarting_devices=len(self._doors) - len(replies),
+            restarting_devices=len(self._rendezvous) - len(replies),
             frontends=self._frontends,
             traffic=summarise(each.traffic for each in replies),
         )

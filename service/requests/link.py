@@ -93,14 +93,14 @@ class AsyncLink(Link, asyncio.Protocol):
         self._unread = bytearray()
 
     @classmethod
-    async def connect(cls, door: socket.socket) -> tuple[AsyncLink, Hello]:
-        """Wait until a worker answers the door, which it does once it is warm."""
+    async def connect(cls, rendezvous: socket.socket) -> tuple[AsyncLink, Hello]:
+        """Link to the worker at the other end of `rendezvous`. It answers once its models are loaded."""
         while True:
             with suppress(ConnectionError):
                 ours, theirs = socket.socketpair()
                 with theirs:
                     link = cls(ours)
-                    socket.send_fds(door, [b"\0"], [theirs.fileno()])
+                    socket.send_fds(rendezvous, [b"\0"], [theirs.fileno()])
                 await asyncio.get_running_loop().create_unix_connection(lambda: link, sock=ours)  # noqa: B023
                 if isinstance(hello := await link.hello, Hello):
                     return link, hello

@@ -34,7 +34,8 @@ def _wake_without_preempting() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-async def run_worker(settings: Settings, line: SupervisorLine, device: str, door: int) -> None:
+async def run_worker(settings: Settings, line: SupervisorLine, device: str, rendezvous: int) -> None:
+    """Load the named models, serve the front ends until told to stop, and then finish their calls."""
     loop, give_up = asyncio.get_running_loop(), float("inf")
 
     def restart(error: DeviceFaultError) -> None:
@@ -66,7 +67,7 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
     worker = Worker(device, engine, observer, pool, restart)
     REGISTRY.register(worker.traffic)
     with recording_crashes(settings.crash_folder):
-        threading.Thread(target=_accept, args=(door, worker, line), name="accept", daemon=True).start()
+        threading.Thread(target=_accept, args=(rendezvous, worker, line), name="accept", daemon=True).start()
         line.send(Started(engine.backend.description))
         await line.stop.wait()
     watchdog.cancel()
@@ -75,8 +76,9 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, door
 
 
 def _accept(descriptor: int, worker: Worker, line: SupervisorLine) -> None:
-    with suppress(OSError), socket.socket(fileno=descriptor) as door:
+    """Serve each front end that sends its socket, on a thread of its own."""
+    with suppress(OSError), socket.socket(fileno=descriptor) as rendezvous:
         while not line.stop.is_set():
-            for link in socket.recv_fds(door, 1, 1)[1]:
+            for link in socket.recv_fds(rendezvous, 1, 1)[1]:
                 sock = socket.socket(fileno=link)
                 threading.Thread(target=worker.serve, args=[sock], name="link", daemon=True).start()
