@@ -37,11 +37,10 @@ class Config(NamedTuple):
 
     def labels(self) -> tuple[str, ...] | None:
         """The classes that it names. A lone output scores one class against its absence."""
-        timm = {**self.settings.get("pretrained_cfg", {}), **self.settings}
-        names = timm.get("label_names") or timm.get("labels") or self.settings.get("id2label")
-        if not names:
-            return None
         with _reading(self.path):
+            timm = {**self.settings.get("pretrained_cfg", {}), **self.settings}
+            if not (names := timm.get("label_names") or timm.get("labels") or self.settings.get("id2label")):
+                return None
             if isinstance(names, dict):
                 names = [names[str(number)] for number in range(len(names))]
             return class_names([f"not {names[0]}", *names] if len(names) == 1 else list(map(str, names)))

@@ -49,6 +49,8 @@ def export_network(
     """
     entry, given = lookup(network), preprocessing or PreprocessingOptions()
     name = entry.name if name is None else name
+    if weights_key and not weights:
+        raise UsageError("--weights-key chooses within a file: give --weights too")
     config = config_for(entry, weights, remark) if weights else None
     if config:
         options = network_options(config, entry) | dict(options or {})
@@ -183,10 +185,8 @@ def _manifest(
     scales = {
         min(scale * preprocessing.crop // entry.preprocessing.crop, MAX_SCALE) for scale in entry.scales
     }
-    as_published = origin.kind == "published" and (preprocessing, activation) == (
-        entry.preprocessing,
-        "softmax",
-    )
+    unchanged = preprocessing == entry.preprocessing and activation == "softmax"
+    as_published = origin.kind == "published" and unchanged
     return Manifest(
         network=entry.name,
         network_options=options,

@@ -156,7 +156,9 @@ def _choose(
 def _find_output(rest: Layers, prefix: Path, output: Path, wanted: Tensor) -> Path:
     classes, width = len(wanted), wanted[0].numel()
     linear = {
-        name: tensors["weight"].flatten(1).shape for name, tensors in rest.items() if _rank(tensors) > 1
+        name: tensors["weight"].flatten(1).shape
+        for name, tensors in rest.items()
+        if _rank(tensors) == wanted.ndim
     }
 
     def merit(name: Path) -> tuple[bool, bool, int]:

@@ -55,8 +55,9 @@ def download(address: str) -> Repository:
         folder = _snapshot(parts["model"], parts["revision"], (CONFIG, PROCESSOR_CONFIG, _CARD))
     _config(folder, address)
     for patterns in _WEIGHTS:
-        if not _weights(folder):
-            _snapshot(parts["model"], folder.name, patterns)
+        _snapshot(parts["model"], folder.name, patterns)
+        if _matching(folder, patterns):
+            break
     return open_folder(folder)
 
 
@@ -69,7 +70,7 @@ def open_folder(folder: Path) -> Repository:
     elif note.is_file():
         commit = note.read_text("utf-8").partition("\n")[0]
     config = _config(folder, name)
-    if not (weights := _weights(folder)):
+    if not (weights := next(filter(None, (_matching(folder, each) for each in _WEIGHTS)), None)):
         raise InputError(f"{name} has no model.safetensors or pytorch_model.bin beside its {CONFIG}")
     return Repository(folder, config, weights, name, commit)
 
@@ -82,9 +83,8 @@ def _config(folder: Path, name: str) -> Config:
     )
 
 
-def _weights(folder: Path) -> list[Path]:
-    choices = (sorted(path for pattern in patterns for path in folder.glob(pattern)) for patterns in _WEIGHTS)
-    return next(filter(None, choices), [])
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
 def _snapshot(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:

@@ -3,7 +3,6 @@
 ONNX Runtime fuses those with the layers between them into integer kernels when it loads the graph.
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -17,7 +16,7 @@ from onnx import numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
-from cnnreg.converters.quantization.calibration import calibrate
+from cnnreg.converters.quantization.calibration import Range, calibrate
 from cnnreg.converters.quantization.rounding import round_weights
 from cnnreg.converters.quantization.statistics import Moments
 from cnnreg.converters.runtime import Graph
@@ -28,6 +27,7 @@ Constants = Mapping[str, onnx.TensorProto]
 
 _FLOAT = onnx.TensorProto.FLOAT
 _SCORES = ("logits", "score_map", "class_maps")
+_LARGEST_BIAS = 2**30  # steps: half of what 32 bits hold, which leaves room for the products
 _LAYERS = {"Conv", "Gemm"}
 _BETWEEN_LAYERS = {"Relu", "Clip", "Add", "Concat", "MaxPool", "AveragePool"}
 
@@ -44,9 +44,9 @@ def quantize_graph(path: Path, batches: Iterable[NDArray[np.uint8]]) -> bytes:
     ranges, moments = calibrate(model, batches, tensors, {layer.input[0] for layer in layers})
     grids = {}
     for layer in layers:
-        grid = _round(model.graph, layer, moments[layer.input[0]], constants)
+        grid = _round(model.graph, layer, moments[layer.input[0]], ranges[layer.input[0]], constants)
         grids[layer.input[1]] = grid
-    _spread_normalization(model.graph, constants)
+    _speed_up_normalization(model.graph, constants)
     quantizer = QDQQuantizer(
         model,
         per_channel=True,
@@ -114,13 +114,19 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
 
-def _round(graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, constants: Constants) -> list[Any]:
+def _round(
+    graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, extent: Range, constants: Constants
+) -> list[Any]:
     """Give a layer rounded weights and a corrected bias of its own. Returns their grid, for the quantizer."""
     weights = numpy_helper.to_array(constants[layer.input[1]])
     bias = numpy_helper.to_array(constants[layer.input[2]]).ravel() if len(layer.input) > 2 else 0
     axis = int(layer.op_type == "Gemm" and not _attributes(layer).get("transB"))
     by_output = weights.swapaxes(0, axis)
-    rounded = round_weights(by_output if weights.ndim == 4 else by_output[..., None, None], inputs)
+    # The bias is stored in steps of the weights' times the input's, and a dead channel's would overflow.
+    least_steps = np.abs(bias) / _LARGEST_BIAS / max(float(extent[1] - extent[0]) / 255, 1e-12)
+    rounded = round_weights(
+        by_output if weights.ndim == 4 else by_output[..., None, None], inputs, least_steps
+    )
     replacements = {
         f"{layer.name}_weights": rounded.weights.reshape(by_output.shape).swapaxes(0, axis),
         f"{layer.name}_bias": bias - rounded.drift,
@@ -131,16 +137,28 @@ def _round(graph: onnx.GraphProto, layer: onnx.NodeProto, inputs: Moments, const
     return [{"axis": axis, "scale": np.array(step), "zero_point": zero} for step in rounded.steps]
 
 
-def _spread_normalization(graph: onnx.GraphProto, constants: Constants) -> None:
-    """Give the mean and std the shape of a whole image.
+def _speed_up_normalization(graph: onnx.GraphProto, constants: Constants) -> None:
+    """Integer kernels put channels last, where broadcasting three values at a time is ten times slower.
 
-    Integer kernels put channels last, where broadcasting three values at a time is ten times slower.
+    So the mean and std get the shape of a whole image. Where that shape is free, each becomes a
+    BatchNormalization, which keeps its channels first.
     """
     shapes = {each.name: each.type.tensor_type.shape.dim[1:] for each in graph.value_info}
     for node in takewhile(lambda node: node.op_type not in _LAYERS, graph.node):
-        if node.op_type in ("Sub", "Mul", "Div") and node.input[1] in constants:
-            shape = [axis.dim_value for axis in shapes.get(node.output[0], ())]
-            if len(shape) == 3 and all(shape) and math.prod(constants[node.input[1]].dims) == 3:
-                spread = np.broadcast_to(numpy_helper.to_array(constants[node.input[1]]), (1, *shape))
-                node.input[1] = f"{node.name}_spread"
-                graph.initializer.append(numpy_helper.from_array(spread, node.input[1]))
+        if node.op_type not in ("Sub", "Mul", "Div") or node.input[1] not in constants:
+            continue
+        operand = numpy_helper.to_array(constants[node.input[1]])
+        shape = [axis.dim_value for axis in shapes.get(node.output[0], ())]
+        if len(shape) != 3 or operand.size != 3:
+            continue
+        if all(shape):
+            operands = [np.broadcast_to(operand, (1, *shape))]
+        elif operand.shape[-3:] == (3, 1, 1) and node.op_type != "Div":
+            ones, zeros, levels = np.ones(3, np.float32), np.zeros(3, np.float32), operand.ravel()
+            operands = [ones, zeros, levels, ones] if node.op_type == "Sub" else [levels, zeros, zeros, ones]
+            node.op_type = "BatchNormalization"
+            node.attribute.append(onnx.helper.make_attribute("epsilon", 0.0))
+        else:
+            continue
+        node.input[1:] = [f"{node.name}_operand{number}" for number in range(len(operands))]
+        graph.initializer.extend(map(numpy_helper.from_array, operands, node.input[1:], strict=True))

@@ -23,11 +23,12 @@ class Rounded(NamedTuple):
     drift: Floats  # by how much each output channel's mean has moved; the bias takes that back
 
 
-def round_weights(weights: Floats, inputs: Moments) -> Rounded:
+def round_weights(weights: Floats, inputs: Moments, least_steps: Floats | float = 0) -> Rounded:
     """`weights` are [outputs, inputs per group, y, x]."""
     outputs, channels, *kernel = weights.shape
     groups = len(inputs.mean) // channels
     steps = np.maximum(np.abs(weights).max(axis=(1, 2, 3)) / LARGEST_WEIGHT, _SMALLEST_STEP)
+    steps = np.maximum(steps, least_steps, dtype=np.float32)
     by_output = steps[:, None, None, None]
     covariance = inputs.covariance
     if covariance is None:

@@ -106,6 +106,10 @@ CHECKPOINTS = {
     "unused old head": lambda state: (
         renamed(state, r"^fc", "out") | {"fc.weight": torch.ones(1000, 64), "fc.bias": torch.ones(1000)}
     ),
+    "beside another network": lambda state: (
+        prefixed("teacher.", build("nin-cifar").state_dict())
+        | prefixed("student.", renamed(state, "^fc", "out"))
+    ),
     "sequential": lambda state: in_sequence(state),
     "with any settings": lambda state: {"model": state, "settings": settings(), "optimizer": adams_state()},
     "double": lambda state: {key: value.double() for key, value in state.items()},

@@ -87,6 +87,21 @@ def test_a_graph_stays_close_and_runs_in_integers(tmp_path, family):
     assert max(np.abs(each).max() for each in constants if each.dtype == np.int8) == 64
 
 
+def test_a_dead_channel_keeps_its_bias(tmp_path):
+    model = onnx.load(
+        save(f"s = Conv(centred, dead, offset)  top = Relu(s)  {POOLED}", tmp_path / "parent.onnx")
+    )
+    dead = np.random.default_rng(0).normal(0, 0.1, (16, 3, 3, 3)).astype(np.float32)
+    dead[0] *= 1e-12
+    arrays = {"dead": dead, "offset": np.full(16, 20, np.float32)}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()
+    )
+    onnx.save(model, tmp_path / "parent.onnx")
+    _, features = run(quantize_graph(tmp_path / "parent.onnx", [PIXELS[:64]]))
+    np.testing.assert_allclose(features[:, 0], 20, rtol=0.05)
+
+
 def test_unfamiliarity_is_kept_and_computed_in_floats(tmp_path):
     body = f"""s = Conv(centred, stem)  top = Relu(s)  {POOLED}
         along = Gemm<transB = 1>(features, head)  back = Gemm(along, head)
