@@ -5,7 +5,6 @@ rewritten to work on each cell of a map.
 """
 
 from collections.abc import Mapping, Set
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from cnnreg.converters.importing.building import (
     RESHAPING,
@@ -82,35 +82,24 @@ def convolutional_form(
     if pooling is None:
         return None
 
-    with suppress(_CannotSlideError, GraphError):
+    try:
         _slide(model.graph, pooling, shapes)
-        graph = Graph(to_proto(model).SerializeToString())
-        same, larger = (
-            graph.run({"pixels": pixels})
-            for pixels in (pictures, made_up_pictures(crop + _TALLER, crop + _WIDER)[:1])
-        )
-        count, _, _, columns = larger["score_map"].shape
-        if (
-            count != 1
-            or columns == 1
-            or _WIDER % (columns - 1)
-            or not _agree(same["logits"], found["logits"])
-        ):
-            return None
-        stride, centre = _WIDER // (columns - 1), (crop - 1) / 2
-        # A cell's scores are its share of the answer only where the head is linear.
-        linear = _agree(same["class_maps"].mean(axis=(2, 3)), found["logits"])
-        if not linear:
-            model.graph.outputs.pop()
-        return to_proto(model), replace(
-            manifest,
-            scales=tuple(sorted({min(crop * sevenths // 7, MAX_SCALE) for sevenths in _SCALE_SEVENTHS})),
-            score_grid=Grid(stride=stride, centre=centre),
-            class_grid=Grid(stride=stride, centre=centre - (pooling.side - 1) * stride / 2)
-            if linear
-            else None,
-        )
-    return None
+        form = to_proto(model)
+        graph = Graph(form.SerializeToString())
+        same = graph.run({"pixels": pictures})
+        larger = graph.run({"pixels": made_up_pictures(crop + _TALLER, crop + _WIDER)[:1]})
+    except _CannotSlideError, GraphError:
+        return None
+    count, _, _, columns = larger["score_map"].shape
+    if count != 1 or columns == 1 or _WIDER % (columns - 1) or not _agree(same["logits"], found["logits"]):
+        return None
+    stride, centre = _WIDER // (columns - 1), (crop - 1) / 2
+    return form, replace(
+        manifest,
+        scales=tuple(sorted({min(crop * sevenths // 7, MAX_SCALE) for sevenths in _SCALE_SEVENTHS})),
+        score_grid=Grid(stride=stride, centre=centre),
+        class_grid=Grid(stride=stride, centre=centre - (pooling.side - 1) * stride / 2),
+    )
 
 
 def _last_global_pooling(graph: ir.Graph, shapes: Shapes) -> _Pooling | None:
@@ -130,7 +119,7 @@ def _last_global_pooling(graph: ir.Graph, shapes: Shapes) -> _Pooling | None:
 
 
 def _slide(graph: ir.Graph, pooling: _Pooling, shapes: Shapes) -> None:
-    """Rewrite the graph, with `class_maps` as its last output."""
+    """Rewrite the graph. `class_maps` is the head applied to each cell of the map before the pooling."""
     build, pooled, maps = Builder(), pooling.node.outputs[0], pooling.node.inputs[0]
     assert maps is not None
     if pooling.channels_last:
@@ -223,9 +212,6 @@ class _SlidingHead:
         raise _CannotSlideError
 
 
-def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Whether two sets of logits differ only by a constant for each picture, and by rounding."""
-    if found.shape != expected.shape:
-        return False
-    found, expected = (each - each.mean(axis=1, keepdims=True) for each in (found, expected))
-    return np.allclose(found, expected, rtol=0, atol=_TOLERANCE * np.abs(expected).max() + 1e-6)
+def _agree(found: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
+    margin = _TOLERANCE * np.abs(expected).max()
+    return found.shape == expected.shape and np.allclose(found, expected, rtol=0, atol=margin)

@@ -26,8 +26,8 @@ def load_graph(path: Path, *, external_data: bool = True) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not model.graph.node or not model.opset_import:
         raise InputError(
-            f"{path} is not an ONNX model, or is cut short; for torch weights, give their timm or Transformers "
-            "folder, or use `cnnreg export NETWORK --weights`"
+            f"{path} is not an ONNX model, or is cut short; for torch weights, give their timm or "
+            "Transformers folder, or use `cnnreg export NETWORK --weights`"
         )
     parts = list(_parts(model))
     functions = {(function.domain, function.name) for function in model.functions}

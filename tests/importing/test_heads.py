@@ -68,11 +68,8 @@ def test_a_head_gives_features_and_slides(registry, imported, kind):
     assert_close(found["features"], features.mean((1, 2)))
     np.testing.assert_allclose(run_half_precision(graph, whole)[0], found["score_map"], atol=0.1)
     assert version.manifest.score_grid == Grid(stride=4, centre=7.5)
-    if kind == "with a hidden layer":
-        assert ("class_maps" in found, version.manifest.class_grid) == (False, None)
-    else:
-        assert_close(found["class_maps"], head(maps_of(whole).permute(0, 2, 3, 1))[1].permute(0, 3, 1, 2))
-        assert version.manifest.class_grid == Grid(stride=4, centre=1.5)
+    assert_close(found["class_maps"], head(maps_of(whole).permute(0, 2, 3, 1))[1].permute(0, 3, 1, 2))
+    assert version.manifest.class_grid == Grid(stride=4, centre=1.5)
 
 
 def test_a_network_that_pools_its_class_maps(registry, imported):
