@@ -85,8 +85,10 @@ def timm_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions
 def transformers_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions:
     """From an image processor's settings, as its PIL back end applies them."""
     with _reading(source):
+        # MobileViT's processor, the one that flips channels, never normalises, whatever its settings say.
+        normalizes = settings.get("do_normalize", True) and "do_flip_channel_order" not in settings
         mean, std = (
-            settings[key] if settings.get("do_normalize", True) and settings.get(key) else usual
+            settings[key] if normalizes and settings.get(key) else usual
             for key, usual in (("image_mean", 0), ("image_std", 1))
         )
         mean, std = ([each] if isinstance(each, int | float) else each for each in (mean, std))

@@ -82,8 +82,8 @@ def quantize(
         for file, source in sources.items():
             images = _progress((each[file] for each in calibration), f"calibrating {file}", len(calibration))
             files[file].write_bytes(quantize_graph(source, batches(images)))
-        others = islice(chain(first[-FEWEST_HELD_OUT:], inputs), held_out)
-        others = _progress(others, "comparing", min(held_out, len(samples) - len(calibration)))
+        rest = islice(chain(first[-FEWEST_HELD_OUT:], inputs), held_out)
+        others = _progress(rest, "comparing", min(held_out, len(samples) - len(calibration)))
         pairs = {file: (Graph(sources[file]), Graph(files[file])) for file in sources}
         report = _compare(pairs, others, parent.manifest.activation, len(calibration))
         _check_agreement(parent, report, min_agreement)

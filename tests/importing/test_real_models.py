@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import batched, chain
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,8 @@ def test_both_interfaces_give_the_frameworks_probabilities(model, version, folde
             files = images([path.read_bytes() for path in photos[:4]])
             first = other.infer(version.name, [files], outputs=[output()]).as_numpy("probabilities")
         found = np.zeros((len(photos), 1000))
-        for row, record in enumerate(client.stream(version.name, photos, top=1000)):
+        calls = (client.classify(version.name, some, top=1000) for some in batched(photos, 16, strict=False))
+        for row, record in enumerate(chain.from_iterable(calls)):
             found[row, [each.index for each in record.top]] = [each.probability for each in record.top]
     np.testing.assert_allclose(first, found[:4], atol=1e-4)
 
