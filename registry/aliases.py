@@ -232,7 +232,7 @@ def _before_removal(connection: Connection, reference: Reference) -> _State:
 
 
 def _last_default_tta(connection: Connection, reference: Reference, number: int) -> str | None:
-    """The alias's, when this version was last its stable one."""
+    """The default protocol that the alias had when this version was last its stable one."""
     stable_afterwards = case(
         (moves.c.action.in_(["canary", "shadow"]), moves.c.source),
         (~moves.c.action.startswith("gate"), moves.c.target),

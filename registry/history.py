@@ -98,7 +98,7 @@ def last_changes(registry: Registry) -> dict[str, datetime]:
 
 
 def _all_events(connection: Connection) -> FromClause:
-    """In format 1, with the events that its migration will add."""
+    """The table of events. For format 1, a query that also has those that its migration will add."""
     if format_of(connection) > 1:
         return moves
     parts = [readable(connection, moves)]

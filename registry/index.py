@@ -72,7 +72,7 @@ def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version 
 
 
 def _thresholds(connection: Connection, name: str, number: int) -> dict[str, float]:
-    """Each protocol's, from the newest tuning that has it."""
+    """Each protocol's threshold, from the newest tuning that has it."""
     tunings = map(msgspec.json.decode, connection.scalars(_TUNINGS, {"name": name, "number": number}))
     return {protocol: lead for each in tunings for protocol, lead in each.get("thresholds", {}).items()}
 

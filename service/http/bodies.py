@@ -28,7 +28,7 @@ class _Upload:
 
 
 class BodyReader:
-    """When memory is short, it refuses the largest upload. So slow, large ones can't keep others out."""
+    """Reads bodies. When memory is short it refuses the largest, so slow, large ones keep no others out."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self._uploads, self._bytes = gateway, set[_Upload](), 0

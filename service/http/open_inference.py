@@ -197,7 +197,7 @@ def _response(request: InferRequest, answer: Answer) -> Response:
 
 
 def _as_json(message: Message) -> Json:
-    """As Triton writes it. Protobuf's own JSON would put 64-bit numbers in quotes."""
+    """A message as Triton writes it in JSON. Protobuf's own form puts 64-bit numbers in quotes."""
 
     def plain(field: FieldDescriptor, value: Any) -> Any:
         if field.enum_type:

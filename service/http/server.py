@@ -69,7 +69,7 @@ class HttpServer(uvicorn.Server):
 
 
 def _tls_context(security: Security) -> ssl.SSLContext | None:
-    """The handshake needs no client certificate, as Kubernetes' probes have none. Each call checks for it."""
+    """Make a context that lets Kubernetes' probes in without a certificate. Other calls check for one."""
     if not security.certificate:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -29,7 +29,7 @@ async def images_in(body: bytes, content_type: bytes) -> Images:
 
 
 class _Form:
-    """Starlette's own parser would write large files to the temporary folder."""
+    """Splits a multipart form in memory. Starlette's parser would write large files to disk."""
 
     def __init__(self, content_type: bytes) -> None:
         self._boundary = parse_options_header(content_type)[1].get(b"boundary")

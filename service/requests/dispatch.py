@@ -65,7 +65,7 @@ class _Target:
         self._expected = 1  # the most of them that were lately under way at once
 
     def hold(self, entry: _Entry) -> None:
-        """Until all the expected callers have come, or calls pause. So a lone caller never waits."""
+        """Keep a call until all the expected callers have come, or calls pause. A lone one never waits."""
         self._held.append(entry)
         self._expected = min(MAX_BATCH, max(self._expected, len(self._held) + self._running))
         if len(self._held) >= self._expected:

@@ -99,7 +99,7 @@ class Gateway:
         return ensemble
 
     async def versions(self) -> list[Summary]:
-        """Those that callers can reach."""
+        """List the versions that callers can reach."""
         summaries: list[Summary] = await self._ask(ListVersions())
         return summaries
 
@@ -133,7 +133,7 @@ class Gateway:
         )
 
     async def status(self) -> Status:
-        """Of the whole server, since every front end's calls go to the same workers."""
+        """Ask every worker for its status. That covers the whole server, as all front ends share them."""
 
         async def ask(worker: Dispatcher) -> WorkerStatus | None:
             with suppress(UnavailableError):

@@ -106,7 +106,7 @@ class ModelPool:
         )
 
     def versions(self) -> list[Summary]:
-        """Those that callers can reach."""
+        """List the versions that callers can reach."""
         if not self._exposed:
             return self.registry.versions()
         whole, named = self._whole_names(), self._named_versions()
@@ -280,6 +280,6 @@ def _size(models: Iterable[Model]) -> int:
 
 
 def _alike(served: Route, wanted: Route) -> bool:
-    """Equal versions may have been tuned in between."""
+    """Whether the routes are equal, and no version has been tuned in between."""
     pairs = zip(served.roles.values(), wanted.roles.values(), strict=True)
     return served == wanted and all(old.thresholds == new.thresholds for old, new in pairs)

@@ -68,7 +68,7 @@ class Responder:
         caller: Caller,
         on_answers: Callable[[ImageBatch, Results], None] | None = None,
     ) -> None:
-        """`on_answers` is called before they leave, while the images are still in the arena."""
+        """Submit the images. `on_answers` sees their results first, while they are still in the arena."""
         images = request.images.unpack(self._memory)
 
         def deliver(results: Results) -> None:

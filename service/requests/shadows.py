@@ -45,7 +45,7 @@ class _Sample(NamedTuple):
 
 
 class Shadows:
-    """No sample starts while `must_wait` is true."""
+    """Queues sampled images, runs shadows on them and counts the outcomes. None starts while `must_wait`."""
 
     def __init__(self, registry: Registry, traffic: TrafficLog, must_wait: Callable[[], bool]) -> None:
         self._registry, self._traffic, self._must_wait = registry, traffic, must_wait

@@ -152,7 +152,7 @@ class Supervisor:
             return [self._retired, *(child.samples for child in self._children)]
 
     def _activity(self) -> Activity:
-        """As of the last check for hangs, when every child sent its counts."""
+        """Sum the children's counts, which they sent at the last check for hangs."""
         seconds = self._next_check - CHECK_SECONDS - self._started
         return summarise(added(self._last_samples()), seconds, self._memory())
 

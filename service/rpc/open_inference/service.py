@@ -24,7 +24,7 @@ _BOTH_INPUTS = f"a request had both inputs, so {IMAGE!r} was ignored; send only 
 
 
 class Service:
-    """Its methods have the protocol's names."""
+    """Answers Open Inference's calls, in methods that have the protocol's names."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
