@@ -5,6 +5,7 @@ import importlib
 import io
 import math
 import re
+import zlib
 from collections.abc import Callable
 
 from PIL import ImageFile
@@ -28,6 +29,7 @@ _FORMATS = {
 }
 _SIGNATURES = {name: re.compile(signature, re.DOTALL) for name, (signature, _) in _FORMATS.items()}
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"  # the whole chunk: its length, name and checksum
+_MOST_LAST_CHUNKS = 100  # kept of a PNG without that chunk, from its last pixels on; editors write a few
 _OUT_OF_DATA = re.compile("truncated|end of file|not enough image data", re.IGNORECASE)
 
 
@@ -65,9 +67,13 @@ def open_file(format: str, data: bytes) -> ImageFile.ImageFile:
 
 def _closed(png: bytes) -> bytes:
     """A PNG that lacks only its end chunk, with that chunk. Decoding tells whether its pixels are whole."""
-    name = png.rfind(b"IDAT")
-    end = name + 8 + int.from_bytes(png[name - 4 : name])
-    if name < 0 or end > len(png) or not _PNG_END.startswith(png[end:]):
+    end = start = png.rfind(b"IDAT") - 4
+    for _ in range(_MOST_LAST_CHUNKS):  # text or an orientation may follow the pixels
+        checksum = end + 8 + int.from_bytes(png[end : end + 4])
+        if start < 0 or zlib.crc32(png[end + 4 : checksum]).to_bytes(4) != png[checksum : checksum + 4]:
+            break
+        end = checksum + 4
+    if end == start:
         raise truncated("PNG")
     return png[:end] + _PNG_END
 

@@ -102,6 +102,17 @@ def test_a_png_needs_all_its_pixels_but_no_end_chunk():
         read_image(data[: data.rindex(b"IDAT") - 4])
 
 
+def test_a_png_without_its_end_chunk_may_end_with_other_chunks_or_padding():
+    upright = np.asarray(picture())
+    chunk = b"eXIf" + exif(3).removeprefix(b"Exif\0\0")
+    turned = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+    data = encode(Image.fromarray(upright))
+    pixels, end = data[:-12], data[-12:]
+    assert np.array_equal(read_image(pixels + turned).pixels(), read_image(pixels + turned + end).pixels())
+    for tail in (bytes(500), b"\r\n", turned[:6]):
+        assert np.array_equal(read_image(pixels + tail).pixels(), upright)
+
+
 def test_a_thumbnails_end_marker_does_not_complete_a_jpeg():
     data = encode(picture(128, 96), "JPEG", exif=exif(1) + encode(picture(8, 8), "JPEG"))
     with pytest.raises(InputError, match="is truncated"):
