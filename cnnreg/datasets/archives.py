@@ -1,6 +1,7 @@
 """Unpacking a data set that comes as one zip or tar file, once, into the user's cache folder."""
 
 import hashlib
+import os
 import shutil
 import tarfile
 import zipfile
@@ -16,6 +17,7 @@ from cnnreg.errors import InputError, first_line
 
 _ROOM_LEFT = 2**28  # bytes that unpacking leaves free on the disk
 _BLOCK = 4096  # bytes that even an empty file takes
+_UTF_8_NAME = 0x800  # a zip member's flag; without it, zipfile reads the name's bytes as code page 437
 
 
 def unpacked(archive: Path, remark: Remark) -> Path:
@@ -64,6 +66,8 @@ def _extract(archive: Path, folder: Path) -> None:
         with zipfile.ZipFile(archive) as file:
             for member in file.infolist():
                 claim(member.file_size)
+                if not member.flag_bits & _UTF_8_NAME:  # macOS writes UTF-8 without saying so
+                    member.filename = os.fsdecode(member.orig_filename.encode("cp437"))
                 member.filename = member.filename.replace("\\", "/")  # as PowerShell wrote them
             file.extractall(folder, file.infolist())
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:

@@ -1,12 +1,12 @@
 """Which columns of a table give each row's class and split."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from cnnreg.datasets.classes import whole_number
-from cnnreg.datasets.names import class_of, split_in
+from cnnreg.datasets.names import SPLITS, class_of, is_container, split_in
 from cnnreg.datasets.samples import Remark
 from cnnreg.errors import InputError, listing
 from cnnreg.tables import find_column, heading
@@ -27,6 +27,8 @@ _FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimage", "train"), ("train", "test")),
 }
 _HINTS_OF_SPLITS = frozenset({"fold", "kfold", "cvfold", "partition", "subset", "set", "splitid"})
+_SPLIT_ORDER = ("train", "val", "test")
+_MOST_SPLIT_NAMES = 10  # different cells in a column of splits
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False, "": False}
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]")
 _MISSING_NUMBER = re.compile(r"nan|n/?a|null|none|-?inf|[-?]", re.IGNORECASE)
@@ -39,6 +41,7 @@ class Classes(NamedTuple):
     labels: list[list[str]]  # for each row: one, none, or several that contradict each other
     numbers: dict[str, int]  # by label, where another column states them
     blanks: Sequence[int] = ()  # rows whose cell is empty, unlike a row of zeros or an empty list
+    guess: str = ""  # the column's heading, if it was taken only as there is no other
 
 
 class UnclearClassError(InputError):
@@ -55,37 +58,67 @@ class Columns:
         self._header, self._cells = list(header), list(cells)
 
     def take_splits(self, remark: Remark) -> list[str] | None:
-        """Each row's split, if a column states it. That column is then no candidate for the class."""
+        """Each row's split, if columns state it. They are then no candidates for the class."""
         class_column = find_column(self._header, CLASS_COLUMNS)
-        for at, title in enumerate(map(heading, self._header)):
-            if at != class_column and (splits := self._as_splits(at, title, class_column is not None)):
-                del self._header[at], self._cells[at]
-                return splits
-        for at in reversed(range(len(self._header))):
-            if heading(self._header[at]) in _HINTS_OF_SPLITS and len(self._header) > 1:
-                remark(
-                    f"Not using the column {self._header[at]!r} of {self._name}; "
-                    "to hold rows out, add a column 'split' of train, val and test"
-                )
-                del self._header[at], self._cells[at]
-        return None
+        titles = {at: heading(title) for at, title in enumerate(self._header) if at != class_column}
+        # Without "is", a column "train" of ones and zeros may be a class beside "bus" and "car".
+        flags = {
+            at: _FLAGS[title]
+            for at, title in titles.items()
+            if title in _FLAGS and (class_column is not None or title.startswith("is")) and self._is_flags(at)
+        }
+        named = {
+            at: splits
+            for at, title in titles.items()
+            if (splits := self._as_splits(at, title, class_column is not None))
+        }
+        if named:
+            best = max(named, key=lambda at: (titles[at] == "split", len(set(named[at]))))
+            splits, used = named[best], {best}
+        else:
+            splits, used = self._from_split_flags(flags), set(flags)
+        unused = {
+            at
+            for at, title in titles.items()
+            if at not in used and len(self._header) > 1
+            if at in flags or (not splits and title in _HINTS_OF_SPLITS) or self._looks_divided(at)
+        }
+        advice = "; to hold rows out, add a column 'split' of train, val and test" * (not splits)
+        for at in sorted(used | unused, reverse=True):
+            if at in unused:
+                remark(f"Not using the column {self._header[at]!r} of {self._name}{advice}")
+            del self._header[at], self._cells[at]
+        return splits or None
 
     def _as_splits(self, at: int, title: str, has_class_column: bool) -> list[str] | None:
+        """From a column of the splits' names."""
         cells = self._cells[at]
         values = set(cells)
-        # Without "is", a column "train" of ones and zeros may be a class beside "bus" and "car".
-        flag = title in _FLAGS and (has_class_column or title.startswith("is"))
-        if flag and all(_truth(value) is not None for value in values):
-            return [_FLAGS[title][not _truth(cell)] for cell in cells]
-        if title != "split" and len(values) > 10:
+        if title != "split" and len(values) > _MOST_SPLIT_NAMES:
             return None
         splits = {value: split_in(value) for value in values}
-        if all(splits.values()) and (len(set(splits.values())) > 1 or has_class_column or title == "split"):
+        # The same cell in every row, such as "rapid test", may mention a split by chance.
+        plain = has_class_column and all(map(is_container, values))
+        if all(splits.values()) and (len(set(splits.values())) > 1 or plain or title == "split"):
             return [splits[cell] for cell in cells]
         if title == "split":
             row = next(row for row, cell in enumerate(cells) if not splits[cell])
             raise InputError(f"{self._where(row)} has the split {cells[row]!r}; use train, val or test")
         return None
+
+    def _from_split_flags(self, flags: Mapping[int, tuple[str, str]]) -> list[str]:
+        """A row is in the split of its true flag. Where flags disagree, it is held out."""
+        splits = []
+        for cells in zip(*(self._cells[at] for at in flags), strict=True):
+            stated = [split for (split, _), cell in zip(flags.values(), cells, strict=True) if _truth(cell)]
+            splits.append(max(stated or [split for _, split in flags.values()], key=_SPLIT_ORDER.index))
+        return splits
+
+    def _looks_divided(self, at: int) -> bool:
+        """Whether a column names two splits or more, among few other values."""
+        values = set(self._cells[at])
+        splits = {SPLITS[name] for name in map(str.lower, values) if name in SPLITS}
+        return len(values) <= _MOST_SPLIT_NAMES and len(splits) > 1
 
     def classes(self) -> Classes | None:
         """None if no column holds classes."""
@@ -108,7 +141,9 @@ class Columns:
                 f"{self._where(row)}: which of {listing(repr(self._cells[at][row]) for at in candidates)} is "
                 "the class? Save a CSV with columns headed 'file' and 'class'"
             )
-        return self._from_column(candidates[0]) if candidates else None
+        if not candidates:
+            return None
+        return self._from_column(candidates[0])._replace(guess=self._header[candidates[0]])
 
     def _is_flags(self, at: int) -> bool:
         return all(_truth(value) is not None for value in set(self._cells[at]))

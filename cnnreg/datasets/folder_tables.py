@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +38,8 @@ class FolderTables:
         files = _table_files(folder)
         self._of_splits = _by_split(files)  # train.csv, valid.txt
         rest = [file for file in files if file not in self._of_splits.values()]
-        self._of_all = list(filter(_is_of_all, rest))  # labels.csv, _classes.csv, metadata.jsonl
+        # labels.csv, _classes.csv or metadata.jsonl, and last splits.csv
+        self._of_all = sorted(filter(_is_of_all, rest), key=_promises_splits)
         self._others = [
             file
             for file in rest
@@ -46,7 +48,7 @@ class FolderTables:
 
     def read_named(self) -> list[Sample]:
         """The splits' own tables. A table of all images adds the classes that they lack, and other rows."""
-        whole = next(filter(None, map(self._try, self._of_all)), [])
+        whole = self._with_listed_splits(next(filter(None, map(self._try, self._of_all)), []))
         divided = [sample for split, file in self._of_splits.items() for sample in self._try(file, split)]
         by_source = {each.source: each for each in whole}
         divided = [
@@ -70,6 +72,19 @@ class FolderTables:
         unused = [file for file in self._of_all + self._others if file not in self._used]
         if unused := [file for file in unused if split_in(file.stem) or self._lists_images(file)]:
             self._remark(f"Not using {listing(unused, 3)}; give a table as the data to use it")
+
+    def _with_listed_splits(self, samples: list[Sample]) -> list[Sample]:
+        """Divided by a second table, such as splits.csv beside labels.csv."""
+        if not samples or self._of_splits or any(each.split for each in samples):
+            return samples
+        for file in self._of_all:
+            if _promises_splits(file) and file not in self._used:
+                with suppress(InputError):  # it is then remarked on as unused
+                    listed = read_table(file, self.finder, "", self._remark)
+                    if splits := {each.source: each.split for each in listed if each.split}:
+                        self._used.add(file)
+                        return [replace(each, split=splits.get(each.source, "")) for each in samples]
+        return samples
 
     def _with_classes_from_paths(self, samples: list[Sample]) -> list[Sample]:
         """A list of a split may leave its classes to the folders, if these agree with any other table's."""
@@ -122,6 +137,10 @@ def has_named_tables(folder: Path) -> bool:
 
 def _is_of_all(file: Path) -> bool:
     return not split_in(file.stem) and not _OF_LABELS.isdisjoint(words(file.stem))
+
+
+def _promises_splits(file: Path) -> bool:
+    return not {"split", "splits"}.isdisjoint(words(file.stem))
 
 
 def _table_files(folder: Path) -> list[Path]:

@@ -150,7 +150,8 @@ class LayoutReader:
         left = [
             file
             for file in finder.images
-            if file not in sources and not any(map(is_overlay, Path(file).relative_to(folder).parts[:-1]))
+            if file.removeprefix("./") not in sources
+            and not any(map(is_overlay, Path(file).relative_to(folder).parts[:-1]))
         ]
         if left:
             self.remark(f"Leaving out {len(left):,} images that no table lists, such as {left[0]}")
@@ -175,8 +176,9 @@ class LayoutReader:
 
     def _read_subfolders(self, parent: Path, folders: list[Path], in_split: bool) -> list[Sample]:
         """They may be splits, wrap the data set, or be classes."""
-        if any(is_container(each.name) for each in folders):
-            folders = [each for each in folders if not is_overlay(each.name) or other_words(each.name)[1:]]
+        unmasked = [each for each in folders if not is_overlay(each.name) or other_words(each.name)[1:]]
+        if unmasked and all(is_container(each.name) for each in unmasked):  # among classes, mask/ is one
+            folders = unmasked
         if splits := _splits_among(parent, folders):
             if spare := [each for each in folders if each not in splits]:
                 self.remark(f"Not using {listing(spare, 5)}, beside the splits")

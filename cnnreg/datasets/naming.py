@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cnnreg.datasets.classes import whole_number
-from cnnreg.datasets.folders import files_in
+from cnnreg.datasets.folders import files_in, subfolders
 from cnnreg.datasets.labels import read_class_names
 from cnnreg.datasets.names import split_in, words
 from cnnreg.datasets.samples import NO_CLASS, Remark, Sample, labels_of
@@ -38,12 +38,14 @@ def with_class_names(
             names, numbered = read_class_names(file)
             if len(names) < 2 or any(map(_IMAGE_OR_NUMBER.search, names.values())):
                 continue
-            if not numbered and 0 not in used and max(used) == len(names):
+            every = used | _numbers_in_splits(folder)
+            if not numbered and 0 not in every and max(every) == len(names):
                 names = {number + 1: name for number, name in names.items()}
             if missing := sorted(used - set(names)):
                 remark(f"Not using the names in {file}, which has none for class {listing(missing, 5)}")
                 continue
-            remark(f"Naming the classes by {file}")
+            first = min(used)
+            remark(f"Naming the classes by {file}, so that {first} is {names[first]!r}")
             return [
                 each
                 if (number := numbers.get(each.label)) is None
@@ -51,6 +53,13 @@ def with_class_names(
                 for each in samples
             ]
     return list(samples)
+
+
+def _numbers_in_splits(folder: Path) -> set[int]:
+    """Of the class folders in all splits. One split alone may not show whether they count from 0 or 1."""
+    splits = (each for each in subfolders(folder) if split_in(each.name))
+    numbers = (whole_number(each.name) for split in splits for each in subfolders(split))
+    return {number for number in numbers if number is not None}
 
 
 def _is_names_file(name: str) -> bool:

@@ -31,7 +31,7 @@ def open_dataset(path: Path, remark: Remark = _ignore, *, for_evaluation: bool =
         remark(f"Using the {best} split of {path}")
         samples = [sample for sample in samples if sample.split == best or sample.label == NO_CLASS]
     dataset = Dataset([])
-    for sample in without_contradictions(samples, remark):
+    for sample in _keep_held_out(without_contradictions(samples, remark), remark):
         getattr(dataset, "no_class" if sample.label == NO_CLASS else sample.split or "train").append(sample)
     if not dataset.for_evaluation:
         raise InputError(f"{path} holds only images of the class {NO_CLASS}")
@@ -79,6 +79,17 @@ def _paths(path: Path) -> list[Path]:
             f"{missing} does not exist; {'shorten the range' if len(paths) > 1 else _LAYOUTS}"
         )
     return paths
+
+
+def _keep_held_out(samples: list[Sample], remark: Remark) -> list[Sample]:
+    """A file that is listed both for training and as held out, as in `trainval.txt`, is only held out."""
+    held_out = {each.source for each in samples if each.split in ("val", "test") and not each.member}
+    twice = {each.source for each in samples if each.split in ("", "train") and each.source in held_out}
+    kept = [each for each in samples if each.split in ("val", "test") or each.source not in twice]
+    if not twice or all(each.split in ("val", "test") for each in kept):
+        return samples
+    remark(f"Not training on {len(twice):,} images that are also listed as held out, such as {min(twice)}")
+    return kept
 
 
 def _remark_on_tags(samples: Sequence[Sample], remark: Remark) -> None:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from cnnreg.datasets import Sample, data_name
 from cnnreg.datasets.classes import class_key
 from cnnreg.datasets.reading import labelled_samples
-from cnnreg.datasets.samples import NO_CLASS, Remark
+from cnnreg.datasets.samples import NO_CLASS, Remark, as_text
 from cnnreg.datasets.seen import seen_by
 from cnnreg.errors import InputError
 from cnnreg.registry import Registry
@@ -55,7 +55,7 @@ def audit(
     remarks: list[str] = []
 
     def note(message: str) -> None:
-        remarks.append(message)
+        remarks.append(as_text(message))
         remark(message)
 
     findings, version = _one_spelling(labelled_samples(data, note)), registry.resolve(reference)

@@ -125,7 +125,10 @@ def _is_same_source(source: Location, job: Job, output: Output) -> bool:
         return False
     with closing(output.tables()) as tables:
         rows = [row for table in islice(tables, 1) for row in table[:_ROWS_COMPARED].to_pylist()]
-    stamps = {(row["shard"] or row["source"]).removeprefix(prefix): row["stamp"] for row in rows}
+    stamps = {row["shard"] or row["source"]: row["stamp"] for row in rows}
+    if not all(file.startswith(prefix) for file in stamps):  # they are a list's, which is no folder
+        return False
+    stamps = {file.removeprefix(prefix): stamp for file, stamp in stamps.items()}
     found = {file: store_for(source.root).stat(f"{source.root}/{file}") for file in stamps}
     return 2 * sum(stat.stamp == stamps[file] for file, stat in found.items() if stat) > len(stamps)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 from fsspec.utils import glob_translate
 
+from cnnreg.datasets.annotations import find_listed
 from cnnreg.datasets.finding import ImageFinder, lead_to_files
 from cnnreg.datasets.folder_tables import root_of_table
 from cnnreg.datasets.names import split_in
@@ -145,7 +146,7 @@ class Source:
             if self._column is not None:
                 table.path_column = _column(table, self._column)
             kept = [_column(table, name) for name in self._keep]
-            for row, path in self._with_paths(iter(table)):
+            for row, path in self._with_paths(table):
                 cells = tuple(row.cells[at] if at < len(row.cells) else "" for at in kept)
                 if not row.path:
                     yield File(f"{self._name}, line {row.line}", "", None, cells=cells)
@@ -159,18 +160,19 @@ class Source:
                         row.path, path, store_for(path).stat(path) if readable_shard else None, cells=cells
                     )
 
-    def _with_paths(self, rows: Iterator[Row]) -> Iterator[tuple[Row, str]]:
+    def _with_paths(self, table: Table) -> Iterator[tuple[Row, str]]:
         """Rows stream, unless they hold ids or bare names, whose images are searched for below the list."""
-        table, opening = Path(self.location.path), list(islice(rows, _ROWS_INSPECTED))
+        file, rows = Path(self.location.path), iter(table)
+        opening = list(islice(rows, _ROWS_INSPECTED))
         folder, names = posixpath.dirname(self.location.path), [row.path for row in opening if row.path]
         every = chain(opening, rows)
         if _need_finding(folder, names):
-            finder = ImageFinder(root_of_table(table))
-            split = "test" if "submission" in table.stem.lower() else split_in(table.stem)
-            if first := next(filter(None, finder.find(self.location.name, names, split)), None):
+            finder = ImageFinder(root_of_table(file))
+            split = "test" if "submission" in file.stem.lower() else split_in(file.stem)
+            if first := next(filter(None, find_listed(table, opening, finder, split)), None):
                 self._remark(f"Finding the listed images by their names, such as {as_text(first)}")
                 listed = list(every)
-                found = finder.find(self.location.name, [row.path for row in listed], split)
+                found = find_listed(table, listed, finder, split)
                 return (
                     (row, path or beside(folder, row.path)) for row, path in zip(listed, found, strict=True)
                 )

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def test_the_command_finds_each_kind_of_fault_and_changes_nothing(registry):
     shutil.copy("data/train/blue/6.png", "data/train/blue/twice.png")
     shutil.copy("data/train/blue/7.png", "data/train/grey/both.png")
     Path("data/train/red/broken.png").write_text("<html>")
+    Path(os.fsdecode(b"data/caf\xe9.png")).touch()  # a remark names it
     before = {path: path.stat().st_mtime_ns for path in Path("data").rglob("*")}
 
     summary = json.loads(cnnreg("audit", "data", "--model", "tiny", "--json").stdout)

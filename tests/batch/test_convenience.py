@@ -157,6 +157,26 @@ def test_a_competitions_ids_find_the_test_images():
     assert rows()[2]["error"]
 
 
+@pytest.mark.parametrize(("column", "folders"), [("split", ("train", "test")), ("label", ("cat", "dog"))])
+def test_a_rows_split_or_class_tells_namesakes_apart(column, folders):
+    cells = [*((number, folders[0]) for number in range(5)), (0, folders[1])]
+    files = [f"c/{folder}/{number}.png" for number, folder in cells]
+    for seed, file in enumerate(files):
+        put(file, image(seed))
+    Path("c/all.csv").write_text(f"file,{column}\n" + "".join(f"{n}.png,{cell}\n" for n, cell in cells))
+    Path("paths.txt").write_text("\n".join(files))
+    score("c/all.csv")
+    assert_same(rows(), undisturbed("paths.txt"), "source")
+
+
+def test_a_list_is_not_the_folder_that_holds_its_images():
+    fill("p", 3)
+    Path("p/list.txt").write_text("\n".join(str(path.relative_to("p")) for path in Path("p").rglob("*.png")))
+    score("p/list.txt")
+    with pytest.raises(ConflictError, match=r"source p/list\.txt"):
+        score("p", update=True)
+
+
 def test_brace_ranges_and_arrays():
     for number in range(8, 12):
         put(f"s/{number:02}.tar", tar([("a.png", image(number)), ("a.cls", b"0")]))

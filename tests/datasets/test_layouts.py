@@ -289,6 +289,57 @@ LAYOUTS = {
         {"train": "ILSVRC/Data/CLS-LOC/train/n01/a.JPEG=n01", "val": "ILSVRC/Data/CLS-LOC/val/v.JPEG=n01"},
         "",
     ),
+    "a flag for each held-out split": (
+        "a.png b.png c.png",
+        {"labels.csv": "file,label,is_train,is_valid,is_test\na.png,x,1,0,0\nb.png,y,0,1,0\nc.png,x,0,0,1\n"},
+        {"train": "a.png=x", "val": "b.png=y", "test": "c.png=x"},
+        "",
+    ),
+    "a column that mentions a split by chance": (
+        "a.png b.png",
+        {"labels.csv": "file,label,method\na.png,x,rapid test\nb.png,y,rapid test\n"},
+        {"train": "a.png=x b.png=y"},
+        "",
+    ),
+    "a column of splits with a gap": (
+        "a.png b.png c.png",
+        {"labels.csv": "file,label,phase\na.png,x,train\nb.png,y,test\nc.png,x,\n"},
+        {"train": "a.png=x b.png=y c.png=x"},
+        "Not using the column 'phase'",
+    ),
+    "the classes -1 and 1": (
+        "a.png b.png c.png d.png",
+        {"train.csv": "file,label\na.png,-1\nb.png,1\n", "test.csv": "file,label\nc.png,-1\nd.png,1\n"},
+        {"train": "a.png=-1 b.png=1", "test": "c.png=-1 d.png=1"},
+        "",
+    ),
+    "a training list that includes the held-out one": (
+        "a.png b.png c.png",
+        {"trainval.txt": "a.png 0\nb.png 1\nc.png 1\n", "val.txt": "c.png 1\n"},
+        {"train": "a.png=0 b.png=1", "val": "c.png=1"},
+        "Not training on 1 images",
+    ),
+    "classes in one table and splits in another": (
+        "a.png b.png",
+        {
+            "metadata.csv": "file,label\na.png,x\nb.png,y\n",
+            "splits.csv": "file,split\na.png,test\nb.png,train",
+        },
+        {"train": "b.png=y", "test": "a.png=x"},
+        "",
+    ),
+    "class folders with metadata about something else": (
+        "cat/a.png dog/b.png",
+        {"metadata.csv": "file,camera\ncat/a.png,canon\ndog/b.png,nikon\n"},
+        {"train": "cat/a.png=cat dog/b.png=dog"},
+        "Not using the column 'camera'",
+    ),
+    "a mask among the classes": (
+        "bus/a.png mask/b.png train/c.png",
+        {},
+        {"train": "bus/a.png=bus mask/b.png=mask train/c.png=train"},
+        "",
+    ),
 }
 
 
@@ -303,10 +354,20 @@ def test_layouts(tmp_path, layout):
 
 
 def test_a_path_from_the_working_folder(tmp_path, monkeypatch):
-    for number, (images, files, expected, _) in enumerate(LAYOUTS.values()):
+    for number, (images, files, expected, remark) in enumerate(LAYOUTS.values()):
         write(tmp_path / str(number), *images.split(), **files)
         monkeypatch.chdir(tmp_path / str(number))
-        assert read(".")[0] == expected
+        splits, said = read(".")
+        assert splits == expected
+        assert ("Leaving out" in said) <= bool(remark)
+
+
+def test_one_split_counts_its_classes_as_the_whole_does(tmp_path):
+    images = ("train/1/a.png", "train/2/a.png", "train/3/a.png", "test/1/a.png", "test/2/a.png")
+    write(tmp_path, *images, **{"classes.txt": "ant\nbee\ncat\n"})
+    splits, said = read(tmp_path / "test")
+    assert splits == {"train": "1/a.png=ant 2/a.png=bee"}
+    assert "1 is 'ant'" in said
 
 
 def test_matlab_lists(tmp_path):

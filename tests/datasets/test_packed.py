@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import tarfile
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -136,6 +137,14 @@ def test_an_archive_is_unpacked_once(tmp_path, cache, kind):
     os.truncate(archive, 200)
     with pytest.raises(InputError, match="damaged or cut short"):
         open_dataset(archive)
+
+
+def test_a_zip_from_macos_keeps_its_accents(tmp_path, cache):
+    with zipfile.ZipFile(archive := tmp_path / "a.zip", "w") as file:
+        file.writestr("caf??/a.png", png())
+        file.writestr("thé/a.png", png())
+    archive.write_bytes(archive.read_bytes().replace(b"caf??", "café".encode()))  # UTF-8, without its flag
+    assert class_names(open_dataset(archive).train) == ("café", "thé")
 
 
 def test_an_archive_stays_inside_its_folder(tmp_path, cache):
