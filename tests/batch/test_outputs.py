@@ -17,6 +17,7 @@ from cnnreg.service.batch import progress
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import Source
 from tests.batch.support import assert_same, image, put, rows, score, sources, tar, undisturbed
+from tests.photos import PHOTOS
 from tests.serving import eventually
 from tests.support import CNNREG, cnnreg, json_lines, picture, register_tiny, tiny_graph, tiny_weights
 
@@ -34,11 +35,11 @@ def test_the_command_writes_the_records_of_classify(photos):
     assert "\r" not in done.stderr
 
 
-def test_score_and_classify_agree_on_real_photos(shared_data):
-    folder = shared_data / "imagenet" / "images"
-    score(str(folder), "out.jsonl")
-    classified = cnnreg("classify", "tiny", *sorted(folder.iterdir()), "--json")
-    assert len(rows("out.jsonl")) == 500
+def test_score_and_classify_agree_on_real_photos():
+    Path("photos.txt").write_text("\n".join(map(str, PHOTOS)))
+    score("photos.txt", "out.jsonl")
+    classified = cnnreg("classify", "tiny", *PHOTOS, "--json")
+    assert len(rows("out.jsonl")) == len(PHOTOS)
     assert_same(rows("out.jsonl"), json_lines(classified.stdout))
 
 

@@ -13,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from cnnreg.errors import InputError
 from cnnreg.images import Header, probe, read_image
 from tests.images.reference import LINEAR_RGB, UPRIGHT, exif
+from tests.photos import PHOTOS
 from tests.support import encode, picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
@@ -59,10 +60,10 @@ def random_jpeg(rng):
     return encode(image, "JPEG", **options)
 
 
-def test_real_files_parse_as_pillow_parses_them(shared_data):
-    paths = [*shared_data.glob("imagenet/images/*"), *shared_data.glob("formats/*/*")]
+def test_real_files_parse_as_pillow_parses_them(formats):
+    paths = [*PHOTOS, *formats.glob("*/*")]
     files = [data for path in paths if (data := path.read_bytes()).startswith(b"\xff\xd8")]
-    assert len(files) > 100
+    assert len(files) > 20
     for data in files:
         assert_agrees_with_pillow(probe(data))
 

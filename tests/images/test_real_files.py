@@ -11,10 +11,12 @@ from PIL import Image
 from skimage.color import lab2xyz
 
 from cnnreg.images import probe, read_image
+from tests.images.generated import GENERATED
 from tests.images.reference import UPRIGHT
+from tests.photos import PHOTOS
 from tests.support import SHARED_DATA
 
-FILES = sorted(path for path in SHARED_DATA.glob("formats/*/*") if path.suffix)
+FILES = sorted(f"{path.parent.name}/{path.name}" for path in SHARED_DATA.glob("formats/*/*.*")) or GENERATED
 XYZ_D50_TO_SRGB = np.array([[3.1339, -1.6169, -0.4906], [-0.9788, 1.9161, 0.0335], [0.0719, -0.229, 1.4052]])
 YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
 
@@ -136,10 +138,11 @@ def expected_pixels(path, notes):
     return UPRIGHT[orientation](np.broadcast_to(samples * 255, (*samples.shape[:2], 3)))
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_reads_as_another_decoder_does(formats, path):
+@pytest.mark.parametrize("name", FILES)
+def test_reads_as_another_decoder_does(formats, name):
     with (formats / "MANIFEST.csv").open() as file:
-        notes = {formats / row["file"]: row["notes"] for row in csv.DictReader(file)}[path]
+        notes = {row["file"]: row["notes"] for row in csv.DictReader(file)}[name]
+    path = formats / name
     expected, header = expected_pixels(path, notes), probe(path.read_bytes())
     assert (header.height, header.width, 3) == expected.shape
     difference = np.abs(read_image(header).pixels() - expected)
@@ -154,10 +157,17 @@ def test_all_eight_orientations_show_one_scene(formats):
     assert np.abs(scenes - scenes[0]).mean(axis=(1, 2, 3)).max() < 2  # each bears its own digit
 
 
-def test_srgb_photos_give_exactly_pillows_pixels(shared_data):
-    with (shared_data / "imagenet/reference.csv").open() as file:
-        names = sorted({row["file"] for row in csv.DictReader(file)})[::3]
-    for path in (shared_data / "imagenet" / name for name in names):
+def srgb_photos():
+    if not SHARED_DATA.is_dir():
+        return [path for path in PHOTOS if path.name in ("china.jpg", "flower.jpg", "retina.jpg")]
+    with (SHARED_DATA / "imagenet/reference.csv").open() as file:
+        return sorted({SHARED_DATA / "imagenet" / row["file"] for row in csv.DictReader(file)})[::3]
+
+
+def test_srgb_photos_give_exactly_pillows_pixels():
+    paths = srgb_photos()
+    assert len(paths) >= 3
+    for path in paths:
         header = probe(path.read_bytes())
         with Image.open(path) as image:
             expected = image.convert("RGB").resize((341, 256), Image.Resampling.BILINEAR)
