@@ -20,7 +20,7 @@ from cnnreg.service.tuning.fitting import lower_bound
 from cnnreg.service.tuning.traces import Answers, Traces, trace
 
 ADAPTIVE = [name for name, protocol in protocols.PROTOCOLS.items() if protocol.stops_early]
-TIMED_CROPS = 250  # the work on which a protocol is timed: about ten seconds with ResNet-18
+TIMED_CROPS = 140  # the work on which a protocol is timed: about five seconds with ResNet-18
 
 
 def kept_traces(folder, engine, model, photos, enough):
