@@ -25,7 +25,8 @@ TIMED_CROPS = 140  # the work on which a protocol is timed: about five seconds w
 
 def kept_traces(folder, engine, model, photos, enough):
     """Tracing takes long, so each photo's trace is kept, by all that it depends on."""
-    recipe = repr((model.version.manifest.files, model.protocol.passes, enough)).encode()
+    views = [each.sample().tolist() for each in model.protocol.passes]
+    recipe = repr((model.version.manifest.files, views, model.votes(1), enough)).encode()
     paths = [folder / f"{hashlib.sha256(recipe + photo).hexdigest()}.npz" for photo in photos]
     missing = {path: photo for path, photo in zip(paths, photos, strict=True) if not path.exists()}
     folder.mkdir(parents=True, exist_ok=True)
