@@ -91,8 +91,8 @@ class Trainer:
         return max(eligible, key=lambda epoch: (epoch.val_balanced_accuracy, -epoch.val_loss))
 
     def fit(self, training: Feed, validation: Feed, remark: Callable[[str], None]) -> None:
-        offsets = logit_offsets(training.classes) if self.recipe.balance else torch.zeros(())
-        self._offsets = offsets.to(self.world.device)
+        if self.recipe.balance:
+            self._offsets = logit_offsets(training.classes, self.recipe.margin).to(self.world.device)
         if saved := self.world.from_leader(self.checkpoints and self.checkpoints.load()):
             self._restore(saved, validation)
             remark(f"Resuming after epoch {len(self.curves)}")

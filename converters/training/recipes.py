@@ -26,6 +26,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     keep: Literal["last", "best"] = "last"  # the best epoch has the highest balanced accuracy, held out
     keep_from: Share = 0.0  # no epoch that ends before this can be the best
     balance: bool = True  # whether a rare class counts as much as a common one
+    # In logits: what balancing adds for a class of one image, and less for larger ones. A small class is
+    # fitted more tightly than fresh images will follow. This brings its recall level with the others' in
+    # LeNet on CIFAR-10, with 8 images beside classes of 100.
+    margin: Amount = 2.0
 
     init: Literal["gaussian", "uniform", "glorot", "he", "he-out"] = "he"
     init_scale: PerLayer = (0.01,)  # the deviation of "gaussian", the bound of "uniform"
@@ -78,7 +82,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def identity(self) -> dict[str, object]:
         """The fields that tell runs apart. Those added since format 1 count only where they are changed."""
-        usual = {"keep_from": 0.0, "balance": True}.items()
+        usual = {"keep_from": 0.0, "balance": True, "margin": 2.0}.items()
         return dict(field for field in msgspec.structs.asdict(self).items() if field not in usual)
 
     def overridden(self, overrides: Mapping[str, object]) -> Recipe:
@@ -312,6 +316,7 @@ _FROZEN = Recipe(
     hold_out=0.2,
     keep="best",
     keep_from=0.5,  # at a high rate the layer swings widely, and a small holdout would pick a lucky swing
+    margin=5,  # fixed features are fitted more tightly still; chosen on ResNet-18's
     rate=0.1,
     schedule="cosine",
     decay=0,
