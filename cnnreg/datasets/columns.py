@@ -199,7 +199,7 @@ class Columns:
             rest := [value for value in values - missing if not _MISSING_NUMBER.fullmatch(value)]
         ):
             missing = values - set(rest)
-        labels = {cell: [] if cell in missing else _labels_in(cell, tags) for cell in values}
+        labels = {cell: [] if cell in missing else labels_in(cell, tags) for cell in values}
         blanks = [row for row, cell in enumerate(cells) if cell in missing]
         return Classes([labels[cell] for cell in cells], numbers, blanks)
 
@@ -222,7 +222,8 @@ def _are_numbers(cells: Sequence[str]) -> bool:
     return all(whole_number(value) is not None for value in set(cells))
 
 
-def _labels_in(cell: str, tags: bool) -> list[str]:
+def labels_in(cell: str, tags: bool = False) -> list[str]:
+    """The classes in a cell: one, or those of a list. Spaces separate `tags`."""
     if cell.startswith("[") and cell.endswith("]"):  # a list, as JSON or pandas writes it
         return ["".join(found) for found in _QUOTED_OR_BARE.findall(cell[1:-1])]
     return cell.split() if tags else [cell]

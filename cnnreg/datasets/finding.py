@@ -5,7 +5,7 @@ import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from cnnreg.datasets.folders import files_below
@@ -52,14 +52,21 @@ class ImageFinder:
                 break
         else:
             return [None] * len(names)
+        split = split or "train"
+        of_split = cache(lambda folder: split in map(split_in, self._names_in(folder)))
         for at, label in enumerate(labels):  # cat/1.jpg and dog/1.jpg are told apart by their rows' classes
             own = {folder: files for folder, files in matches[at].items() if folder.endswith(f"/{label}")}
-            matches[at] = own or matches[at]
-        chosen = self._choose_folders(table, matches, split or "train")
+            # But a row of val.csv means val/1.jpg before train/cat/1.jpg.
+            if own and any(map(of_split, own)) == any(map(of_split, matches[at])):
+                matches[at] = own
+        chosen = self._choose_folders(table, matches, split)
         return [
             next((_one_file(table, name, files) for folder, files in found.items() if folder in chosen), None)
             for name, found in zip(names, matches, strict=True)
         ]
+
+    def _names_in(self, folder: str) -> list[str]:
+        return folder.removeprefix(f"./{self.root}").split("/")
 
     def _matches(self, key: Key) -> Matches:
         if not key:
@@ -79,7 +86,7 @@ class ImageFinder:
         most = max(counts.values(), default=0)
 
         def merit(folder: str) -> tuple[bool, bool, int]:
-            names = folder.removeprefix(f"./{self.root}").split("/")
+            names = self._names_in(folder)
             of_split = split in map(split_in, names) and 2 * counts[folder] >= most
             return not any(map(is_overlay, names)), of_split, counts[folder]
 

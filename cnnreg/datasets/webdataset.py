@@ -6,7 +6,7 @@ import posixpath
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -15,7 +15,7 @@ from typing import Self
 
 from braceexpand import braceexpand
 
-from cnnreg.datasets.columns import CLASS_COLUMNS
+from cnnreg.datasets.columns import CLASS_COLUMNS, labels_in
 from cnnreg.datasets.names import class_of, is_container, split_in
 from cnnreg.datasets.samples import Sample, Span, as_text
 from cnnreg.datasets.spool import Spool
@@ -86,6 +86,7 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
     """Its images. One without a label file takes the name of its folder, or of a shard named by a synset."""
     images: dict[str, Span] = {}
     labels: dict[str, dict[str, str]] = {extension: {} for extension in _LABEL_EXTENSIONS}
+    stated_splits: dict[str, str] = {}
     with opened_tar(path) as archive:
         in_place = type(archive.fileobj).__name__ == "BufferedReader"
         for member in archive:
@@ -95,8 +96,12 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
             if is_image_name(member.name):
                 whole = Span(str(path), member.offset_data, member.size)
                 images[member.name] = whole if in_place else spool.add(content.read(MAX_BYTES + 1))
-            elif extension in labels and (label := _label(content.read(_LONGEST_LABEL_FILE), extension)):
-                labels[extension][key] = label
+            elif extension in labels:
+                label, split = _label_and_split(content.read(_LONGEST_LABEL_FILE), extension)
+                if label:
+                    labels[extension][key] = label
+                if split:
+                    stated_splits[key] = split
     if len(set(labels["txt"].values())) > max(10, len(images) / 2):  # captions
         labels["txt"] = {}
     stated = {key: label for extension in reversed(labels) for key, label in labels[extension].items()}
@@ -113,14 +118,9 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
             "" if stated else synset if folder in ("", ".") or is_container(folder) else class_of(folder)
         )
         member_span = partial(spool.holding, images[name])
-        samples.append(
-            Sample(
-                f"{path}::{name}",
-                stated.get(key) or as_text(by_place),
-                member=member_span,
-                split=splits[name] if divided else "",
-            )
-        )
+        split = stated_splits.get(key) or (splits[name] if divided else "")
+        for label in labels_in(stated[key]) or [""] if key in stated else [as_text(by_place)]:
+            samples.append(Sample(f"{path}::{name}", label, member=member_span, split=split))
     return samples
 
 
@@ -137,13 +137,18 @@ def _key_and_extension(name: str) -> tuple[str, str]:
     return f"{folder}/{stem}", extension.lower()
 
 
-def _label(content: bytes, extension: str) -> str:
-    text = content.decode("utf-8-sig", errors="replace")
+def _label_and_split(content: bytes, extension: str) -> tuple[str, str]:
+    """What a label file states. Only JSON can state a split."""
+    text, split = content.decode("utf-8-sig", errors="replace"), ""
     if extension == "json":
         try:
             record = dict(json.loads(text))
         except ValueError, TypeError, RecursionError:
-            return ""
-        at = find_column(list(record), CLASS_COLUMNS)
-        text = "" if at is None or (value := list(record.values())[at]) is None else str(value)
-    return "" if text.strip() == "-1" else " ".join(text.split())
+            return "", ""
+        text, split = _field(record, CLASS_COLUMNS), split_in(_field(record, ["split"]))
+    return "" if text.strip() == "-1" else " ".join(text.split()), split
+
+
+def _field(record: dict[str, object], names: Sequence[str]) -> str:
+    at = find_column(list(record), names)
+    return "" if at is None or (value := list(record.values())[at]) is None else str(value)

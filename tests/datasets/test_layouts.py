@@ -334,6 +334,12 @@ LAYOUTS = {
         {"train": "cat/a.png=cat dog/b.png=dog"},
         "Not using the column 'camera'",
     ),
+    "a table of held-out images whose names recur in the class folders": (
+        "train/ant/1.png train/bee/1.png val/1.png val/2.png",
+        {"val.csv": "file,label\n1.png,ant\n2.png,bee\n"},
+        {"train": "train/ant/1.png=ant train/bee/1.png=bee", "val": "val/1.png=ant val/2.png=bee"},
+        "",
+    ),
     "a mask among the classes": (
         "bus/a.png mask/b.png train/c.png",
         {},

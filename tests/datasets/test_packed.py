@@ -139,6 +139,18 @@ def test_an_archive_is_unpacked_once(tmp_path, cache, kind):
         open_dataset(archive)
 
 
+def test_a_shards_json_may_state_a_split_or_a_list_of_classes(tmp_path):
+    records = [(["ant"], "train"), (["bee"], "train"), (["ant", "bee"], "train"), (["bee"], "test")]
+    members = {}
+    for number, (labels, split) in enumerate(records):
+        members[f"{number}.png"] = png()
+        members[f"{number}.json"] = json.dumps({"labels": labels, "split": split}).encode()
+    write_tar(tmp_path / "a.tar", members)
+    splits, said = read(tmp_path)
+    assert splits == {"train": "a.tar::0.png=ant a.tar::1.png=bee", "test": "a.tar::3.png=bee"}
+    assert "2.png is both 'ant' and 'bee'" in said
+
+
 def test_a_zip_from_macos_keeps_its_accents(tmp_path, cache):
     with zipfile.ZipFile(archive := tmp_path / "a.zip", "w") as file:
         file.writestr("caf??/a.png", png())
