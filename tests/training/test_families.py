@@ -14,7 +14,8 @@ from cnnreg.converters.training.recipes import from_scratch
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.weights import initialise
 from cnnreg.converters.training.world import World
-from cnnreg.datasets import open_dataset
+from cnnreg.datasets import Sample
+from tests.photos import PHOTOS as FILES
 
 PHOTOS = 6
 STEPS = {"lenet5": 10, "maxout-mnist": 20, "resnet20-cifar": 8}
@@ -37,11 +38,11 @@ SLOW_STEPS = {
     ("name", "steps"),
     [*STEPS.items(), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_STEPS.items())],
 )
-def test_the_recipe_lowers_the_loss(shared_data, name, steps):
+def test_the_recipe_lowers_the_loss(name, steps):
     torch.manual_seed(0)
     entry, world = lookup(name), World(torch.device("cpu"))
     recipe = from_scratch(entry).overridden({"epochs": steps, "keep": "last"})
-    photos = open_dataset(shared_data / "imagenet").train[:PHOTOS]
+    photos = [Sample(str(path), "") for path in FILES[:PHOTOS]]
     examples, _ = survey(photos, range(PHOTOS), entry.preprocessing, quiet=True)
     network = build(name, PHOTOS)
     initialise(network, recipe)
