@@ -81,7 +81,7 @@ _IN_FULL = {
     "overfeat": (Pass(views.covering, OFFSET, tuple(views.OVERFEAT_SIDES)),),
 }
 # See docs/protocols.md for how these were chosen.
-_THRESHOLDS = {"dense": 0.4, "multi-scale": 0.4, "vgg-150": 0.6, "vgg-fused": 0.6, "googlenet-144": 0.6}
+_THRESHOLDS = {"dense": 0.4, "multi-scale": 0.4, "vgg-150": 0.9, "vgg-fused": 0.7, "googlenet-144": 0.6}
 # For `export` to give the published weights. The usual 0.6 is what stored versions have always answered by.
 PUBLISHED_THRESHOLDS = {"adaptive": 0.7}
 
