@@ -111,12 +111,13 @@ class AsyncClient(Connection):
         return piece.records(await self._call(piece.method, piece.request))
 
     async def _call(self, method: str, request: object) -> Any:
-        started = time.monotonic()
+        started, failed = time.monotonic(), 0.0
         while True:
             try:
                 response = await self._start(method, request)
             except grpc.RpcError as failure:
-                await asyncio.sleep(self._pause_before_retry(failure, started))
+                failed = failed or time.monotonic()
+                await asyncio.sleep(self._pause_before_retry(failure, started, failed))
             else:
                 self._answered = True
                 return response

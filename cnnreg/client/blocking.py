@@ -111,12 +111,13 @@ class Client(Connection):
         return piece.records(self._call(piece.method, piece.request))
 
     def _call(self, method: str, request: object) -> Any:
-        started = time.monotonic()
+        started, failed = time.monotonic(), 0.0
         while True:
             try:
                 response = self._start(method, request)
             except grpc.RpcError as failure:
-                time.sleep(self._pause_before_retry(failure, started))
+                failed = failed or time.monotonic()
+                time.sleep(self._pause_before_retry(failure, started, failed))
             else:
                 self._answered = True
                 return response

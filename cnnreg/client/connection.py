@@ -78,12 +78,13 @@ class Connection:
     def _start(self, method: str, request: object) -> Any:
         return getattr(next(self._stubs), method)(request, timeout=self._timeout, metadata=self._metadata)
 
-    def _pause_before_retry(self, failure: grpc.RpcError, started: float) -> float:
-        """How long to wait before repeating a call that began at `started`. Raises if there is no point.
+    def _pause_before_retry(self, failure: grpc.RpcError, started: float, failed: float) -> float:
+        """How long to wait before repeating a call, given when it began and first failed, or else raise.
 
-        Every call only reads, so any of them is safe to repeat.
+        Every call only reads, so any of them is safe to repeat. A long wait in a queue uses no patience.
         """
-        error, elapsed = self._our_error(failure), time.monotonic() - started
+        error = self._our_error(failure)
+        elapsed = time.monotonic() - (failed if self._answered else started)
         limit = self._patience if self._answered else min(self._patience, FIRST_CONTACT_SECONDS)
         if elapsed >= limit or not isinstance(error, UnavailableError | OverloadedError):
             raise error from None

@@ -1,6 +1,7 @@
 """Which error the clients raise for a failed call, against a server that fails as it is told to."""
 
 import asyncio
+import time
 
 import grpc
 import pytest
@@ -15,8 +16,10 @@ from tests.serving import serving
 
 class Failing(classifier_pb2_grpc.ClassifierServicer):
     status, kind, first = "INTERNAL", None, ()  # the statuses in `first` come before `status`
+    delay = 0  # of the first of those
 
     def ScoreMap(self, request, context):
+        time.sleep(self.delay if self.first else 0)
         kind = [("x-cnnreg-error", self.kind)] if self.kind else []
         context.set_trailing_metadata([("x-request-id", "1"), *kind])
         context.abort(grpc.StatusCode[self.first.pop() if self.first else self.status], "the cause")
@@ -28,14 +31,14 @@ def failing():
         yield failing
 
 
-def blocking(address):
-    with Client(address) as client:
+def blocking(address, **options):
+    with Client(address, **options) as client:
         client.score_map("model", b"image")
 
 
-def asynchronous(address):
+def asynchronous(address, **options):
     async def call():
-        async with AsyncClient(address) as client:
+        async with AsyncClient(address, **options) as client:
             await client.score_map("model", b"image")
 
     asyncio.run(call())
@@ -77,3 +80,11 @@ def test_a_server_that_says_it_is_restarting_gets_the_clients_full_patience(
 
 def test_an_internal_subclass_has_the_kind_that_clients_know():
     assert [GraphError().kind, UsageError().kind] == ["InputError", "UsageError"]
+
+
+@pytest.mark.parametrize("call", [blocking, asynchronous])
+def test_a_call_that_fails_after_a_long_wait_is_still_repeated(failing, call):
+    failing.first, failing.delay, failing.kind = ["UNAVAILABLE"], 0.4, "UnavailableError"
+    failing.status = "NOT_FOUND"
+    with pytest.raises(NotFoundError):
+        call(failing.address, patience=0.3)
