@@ -17,7 +17,7 @@ from cnnreg.service.inference.cpu import CpuBackend
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.inference.voting import VotingModel
 from cnnreg.service.tuning.fitting import lower_bound
-from cnnreg.service.tuning.traces import Answers, Traces, trace
+from cnnreg.service.tuning.traces import ReplayedAnswers, Traces, trace
 
 ADAPTIVE = [name for name, protocol in protocols.PROTOCOLS.items() if protocol.stops_early]
 TIMED_CROPS = 140  # the work on which a protocol is timed: about five seconds with ResNet-18
@@ -103,7 +103,8 @@ def chart_protocols(path, engine, registry, network, images, photos, answers):
     truth = [classes[each.name] for each in sorted(images.iterdir())[: len(photos)]]
     centre = Classifier(network, registry=registry, engine=engine, tta="center").classify(photos)
     answers, points = (
-        {"center": Answers([each.top[0].index for each in centre], 1, np.ones(len(photos)))} | answers,
+        {"center": ReplayedAnswers([each.top[0].index for each in centre], 1, np.ones(len(photos)))}
+        | answers,
         {},
     )
     common.print_header("Protocol", "Images/s on one core", "Top-1")

@@ -17,7 +17,7 @@ from PIL import Image
 from cnnreg.cli.output import print_table, remark
 from cnnreg.converters.boxes.run import BoxJob, train_boxes
 from cnnreg.converters.export import export_network
-from cnnreg.converters.training.plan import Job
+from cnnreg.converters.training.plan import TrainingRequest
 from cnnreg.converters.training.run import train
 from cnnreg.datasets import Sample, open_dataset
 from cnnreg.datasets.boxes import Example, open_boxes, survey
@@ -25,7 +25,7 @@ from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation.statistics import p_value
 from cnnreg.service.locating.evaluation import evaluate_boxes, try_on
 from cnnreg.service.locating.locator import Locator
-from cnnreg.service.locating.metrics import Trial, average_precisions
+from cnnreg.service.locating.metrics import ImageBoxes, average_precisions
 from tests.support import SHARED_DATA
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
@@ -68,12 +68,12 @@ def photos(registry: Registry, folder: Path, quick: bool) -> None:
     compare({"fixed box": fixed[cut:], "class map": mapped[cut:], "regressor": regressed})
 
 
-def run(registry: Registry, version: Version, examples: list[Example]) -> list[Trial]:
+def run(registry: Registry, version: Version, examples: list[Example]) -> list[ImageBoxes]:
     with Locator(version, registry=registry) as locator:
         return try_on(locator, examples, remark)
 
 
-def centred(trials: list[Trial], examples: list[Example], share: float) -> list[Trial]:
+def centred(trials: list[ImageBoxes], examples: list[Example], share: float) -> list[ImageBoxes]:
     result = []
     for trial, example in zip(trials, examples, strict=True):
         corners = tuple((0.5 + share / 2 * np.array([-1, -1, 1, 1])) * (example.size * 2))
@@ -83,11 +83,11 @@ def centred(trials: list[Trial], examples: list[Example], share: float) -> list[
     return result
 
 
-def hits(trials: list[Trial], guesses: int) -> np.ndarray:
+def hits(trials: list[ImageBoxes], guesses: int) -> np.ndarray:
     return np.array([trial.located(guesses) for trial in trials])
 
 
-def compare(methods: dict[str, list[Trial]]) -> None:
+def compare(methods: dict[str, list[ImageBoxes]]) -> None:
     """Each method's figures, and its top-5 answers paired with those of the methods before it."""
     rows, before = [], {}
     for name, trials in methods.items():
@@ -104,7 +104,9 @@ def compare(methods: dict[str, list[Trial]]) -> None:
 
 
 def scenes(registry: Registry, folder: Path, quick: bool) -> None:
-    job = Job(network="lenet5", data=FASHION, name="fashion", overrides={"epochs": 1 if quick else 3})
+    job = TrainingRequest(
+        network="lenet5", data=FASHION, name="fashion", overrides={"epochs": 1 if quick else 3}
+    )
     backbone = train(registry, job, remark)
     items = open_dataset(FASHION)
     training = compose(folder / "train", items.train, 50 if quick else 1500, seed=0)

@@ -20,7 +20,7 @@ from torch import nn
 from cnnreg.cli.output import print_table
 from cnnreg.converters.export import export_network
 from cnnreg.converters.training.assessment import FOLDS, assess_output
-from cnnreg.converters.training.features import Features
+from cnnreg.converters.training.features import FeatureSet
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.recipes import frozen
 from cnnreg.converters.training.unfamiliarity import Detector, Distance, add_output, empty_images
@@ -46,7 +46,9 @@ def draw(pools, sizes, seed):
         for pool, size in zip(pools, sizes, strict=True)
     ]
     return [
-        Features(torch.cat(part), torch.arange(len(part)).repeat_interleave(torch.tensor([*map(len, part)])))
+        FeatureSet(
+            torch.cat(part), torch.arange(len(part)).repeat_interleave(torch.tensor([*map(len, part)]))
+        )
         for part in zip(*cut, strict=True)
     ]
 
@@ -167,7 +169,7 @@ def main(cifar: Path, draws: int) -> None:
             ("NETWORK", "BATCH", "µS", "ADDED µS", "SHARE"), [cost(registry, *each) for each in cases]
         )
 
-    empty, junk = Features(empty, torch.zeros(len(empty))), {"blank": junk[:10], "noise": junk[10:]}
+    empty, junk = FeatureSet(empty, torch.zeros(len(empty))), {"blank": junk[:10], "noise": junk[10:]}
     rare_class(pools, [each.name for each in folders[:5]], draws)
     printed_figure(pools, empty, 3 * draws)
     unfamiliar("CIFAR", pools, [100] * 5, junk | {"photos": real, "other classes": similar}, empty, draws)

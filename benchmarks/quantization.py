@@ -16,7 +16,7 @@ import onnxruntime
 
 from cnnreg.cli.output import print_table
 from cnnreg.converters.quantization import quantize
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.registry import Registry
 from cnnreg.registry.manifest import CLASSIFIER
 from tests.support import cnnreg
@@ -24,7 +24,7 @@ from tests.support import cnnreg
 BATCH = np.random.default_rng(0).integers(0, 256, (4, 224, 224, 3), np.uint8)
 
 
-def images_per_second(graph: Graph, runs: int) -> float:
+def images_per_second(graph: CpuSession, runs: int) -> float:
     times = []
     for _ in range(runs):
         start = time.perf_counter()
@@ -36,7 +36,7 @@ def images_per_second(graph: Graph, runs: int) -> float:
 def time_by_operator(path: Path, folder: Path) -> Counter[str]:
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-    images_per_second(Graph(path, options), runs=5)  # the profile is written as the session closes
+    images_per_second(CpuSession(path, options), runs=5)  # the profile is written as the session closes
     times: Counter[str] = Counter()
     for event in json.loads(next(folder.glob("profile*.json")).read_text()):
         if event["name"].endswith("_kernel_time"):
@@ -64,7 +64,7 @@ def main(photos: Path, network: str, quick: bool) -> None:
             (
                 version,
                 f"{path.stat().st_size / 1e6:.0f}",
-                f"{images_per_second(Graph(path), 3 if quick else 30):.1f}",
+                f"{images_per_second(CpuSession(path), 3 if quick else 30):.1f}",
             )
             for version, path in paths.items()
         ]

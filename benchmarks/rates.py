@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from cnnreg import Registry
 from cnnreg.service.batch.job import Watcher, score
-from cnnreg.service.batch.planning import Request
+from cnnreg.service.batch.planning import ScoreRequest
 
 
 class _TimeIsUpError(Exception):
@@ -43,7 +43,7 @@ def timed_job(registry, model, tta, source, device, seconds, warm_up=1.0, probe=
     stopwatch = _Stopwatch(seconds, warm_up, probe)
     with tempfile.TemporaryDirectory() as folder, suppress(_TimeIsUpError):
         output = f"{folder}/out.parquet"
-        request = Request(reference=model, source=str(source), output=output, tta=tta, device=device)
+        request = ScoreRequest(reference=model, source=str(source), output=output, tta=tta, device=device)
         score(request, Registry(registry), stopwatch)
     return [last - first for first, last in zip(stopwatch.marks[0], stopwatch.marks[-1], strict=True)]
 

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from cnnreg.converters.networks import Network
 from cnnreg.errors import CnnregError, InputError
+from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 
 Outputs = Mapping[str, Tensor]
 Reference = Callable[[Network, Tensor], Outputs]
@@ -24,10 +24,7 @@ class Check:
 
     def __init__(self, path: Path, network: Network) -> None:
         self._name, self._network = path.name, network
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch runs in between
-        self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session = open_session(path, CPU_PROVIDER, {}, torch.get_num_threads())
 
     def against(self, reference: Reference, count: int, height: int, width: int) -> None:
         """Raise unless the graph gives each of `reference`'s outputs that it has."""

@@ -5,29 +5,24 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
-from cnnreg.errors import InputError
-
-_FATAL_ONLY = 4
+from cnnreg.errors import CnnregError, InputError
+from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 
 
 class GraphError(InputError):
     """A graph that ONNX Runtime can't load or run."""
 
 
-class Graph:
+class CpuSession:
+    """A graph on every core, whose failures are the user's to hear of."""
+
     def __init__(self, model: Path | bytes, options: Any = None) -> None:
-        options = options or onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # NumPy works in between
         try:
-            self._session = onnxruntime.InferenceSession(
-                model, options, ["CPUExecutionProvider"], enable_fallback=0
-            )
-        except Exception as error:
-            raise _failure("load", error) from None
+            self._session = open_session(model, CPU_PROVIDER, {}, 0, keep_memory=True, options=options)
+        except CnnregError as error:
+            raise _failure("load", error.__cause__ or error) from None
         self.outputs: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: Mapping[str, NDArray[Any]], outputs: Sequence[str] = ()) -> dict[str, NDArray[Any]]:
@@ -39,16 +34,16 @@ class Graph:
             raise _failure("run", error) from None
 
 
-def exposing(model: onnx.ModelProto, tensors: Iterable[str]) -> Graph:
+def exposing(model: onnx.ModelProto, tensors: Iterable[str]) -> CpuSession:
     """The model, loaded with these inner tensors among its outputs."""
     outputs, count = model.graph.output, len(model.graph.output)
     hidden = sorted(set(tensors) - {output.name for output in outputs})
     outputs.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
     serialized = model.SerializeToString()
     del outputs[count:]
-    return Graph(serialized)
+    return CpuSession(serialized)
 
 
-def _failure(action: str, error: Exception) -> GraphError:
+def _failure(action: str, error: BaseException) -> GraphError:
     cause = "".join(filter(str.isprintable, " ".join(str(error).split())))
     return GraphError(f"ONNX Runtime can't {action} the model: {cause}")

@@ -13,7 +13,7 @@ from cnnreg.converters.networks.layers import Inception, Maxout, PaddedShortcut,
 
 
 @dataclass(frozen=True)
-class Row:
+class LayerSummary:
     name: str
     layer: str
     output: tuple[int, ...]
@@ -22,7 +22,7 @@ class Row:
     stride: int
 
 
-def summarize(entry: Entry, options: Mapping[str, str]) -> list[Row]:
+def summarize(entry: Entry, options: Mapping[str, str]) -> list[LayerSummary]:
     with torch.device("meta"):
         network = build(entry.name, options=options)
     crop = entry.preprocessing.crop
@@ -35,9 +35,9 @@ def summarize(entry: Entry, options: Mapping[str, str]) -> list[Row]:
     return rows
 
 
-def _row(name: str, layer: str, output: Map, parameters: int, flat: bool) -> Row:
+def _row(name: str, layer: str, output: Map, parameters: int, flat: bool) -> LayerSummary:
     shape = (output.channels,) if flat else (output.channels, output.side, output.side)
-    return Row(name, layer, shape, parameters, output.field, output.stride)
+    return LayerSummary(name, layer, shape, parameters, output.field, output.stride)
 
 
 _WORDS = {

@@ -17,13 +17,13 @@ BLOB_NAME = re.compile(r"[0-9a-f]{64}")
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
-class Entry(NamedTuple):
+class StoredBlob(NamedTuple):
     name: str
     size: int
     written: datetime
 
 
-class Store(Protocol):
+class BlobStore(Protocol):
     def check_writable(self) -> None: ...
 
     def put(self, source: Path) -> Blob:
@@ -40,7 +40,7 @@ class Store(Protocol):
     def fetch(self, blob: Blob) -> Path | None:
         """A local file, unless the blob is missing or altered."""
 
-    def entries(self) -> list[Entry]: ...
+    def entries(self) -> list[StoredBlob]: ...
 
     def remove(self, names: Iterable[str]) -> None: ...
 
@@ -123,13 +123,15 @@ class FolderStore:
     def fetch(self, blob: Blob) -> Path | None:
         return self.path(blob) if self.measure(blob) == blob else None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredBlob]:
         found = []
         # Not glob(), which takes a folder that it may not read for an empty one.
         for path in self.folder.iterdir() if self.folder.exists() else ():
             with suppress(FileNotFoundError):  # a partial file that has just been published
                 facts = path.stat()
-                found.append(Entry(path.name, facts.st_size, datetime.fromtimestamp(facts.st_mtime, UTC)))
+                found.append(
+                    StoredBlob(path.name, facts.st_size, datetime.fromtimestamp(facts.st_mtime, UTC))
+                )
         return found
 
     def remove(self, names: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select, update
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError, listing
 from cnnreg.registry import history, index, markers
 from cnnreg.registry.backends import SQLite, backend_at
-from cnnreg.registry.blobs import FolderStore, Store
+from cnnreg.registry.blobs import BlobStore, FolderStore
 from cnnreg.registry.database import Database
 from cnnreg.registry.manifest import MANIFEST_FILE, Manifest
 from cnnreg.registry.records import Attachment, Route, Summary, Version
@@ -33,7 +33,7 @@ class Registry:
         )
         self._backend = backend_at(location)
         self._blobs = blobs or os.getenv("CNNREG_BLOBS")
-        self._store: Store | None = None
+        self._store: BlobStore | None = None
         self.database = Database(self._backend)
 
     def __str__(self) -> str:
@@ -154,13 +154,13 @@ class Registry:
             rows = connection.execute(query).all()
         return [Attachment(row.kind, row.created, msgspec.json.decode(row.result)) for row in rows]
 
-    def store(self) -> Store:
+    def store(self) -> BlobStore:
         """Where the files of registered versions are."""
         if self._store is None:
             self._store = self._open_store(*self._place())
         return self._store
 
-    def marker_store(self) -> Store:
+    def marker_store(self) -> BlobStore:
         """Where the markers are: beside the files, in a folder of their own."""
         registry_id, blobs = self._place()
         return self._open_store(registry_id + markers.FOLDER_SUFFIX, blobs)
@@ -172,7 +172,7 @@ class Registry:
             raise NotFoundError(f"there is no registry at {self}")
         return row.id, row.blobs
 
-    def _writable_store(self) -> Store:
+    def _writable_store(self) -> BlobStore:
         with self.database.writing(create=True) as connection:
             connection.execute(update(settings).values(id=settings.c.id))  # fails if read-only
             row = connection.execute(select(settings)).one()
@@ -193,7 +193,7 @@ class Registry:
             raise ConflictError(f"{self} keeps its files in {remembered}, not {wanted}: unset CNNREG_BLOBS")
         return wanted
 
-    def _open_store(self, registry_id: str, blobs: str | None) -> Store:
+    def _open_store(self, registry_id: str, blobs: str | None) -> BlobStore:
         if isinstance(self._backend, SQLite):
             return FolderStore(self._backend.folder / "blobs" / registry_id)
         if blobs is None:

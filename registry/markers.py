@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, Connection, select
 
-from cnnreg.registry.blobs import Store
+from cnnreg.registry.blobs import BlobStore
 from cnnreg.registry.schema import settings, versions
 
 FOLDER_SUFFIX = ".markers"
@@ -33,7 +33,7 @@ def known(connection: Connection) -> set[str]:
     return of_versions(connection) | {f"database-{hashlib.sha256(home.encode()).hexdigest()[:16]}"}
 
 
-def stored(store: Store) -> set[str]:
+def stored(store: BlobStore) -> set[str]:
     return {entry.name for entry in store.entries() if _NAME.fullmatch(entry.name)}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from cnnreg.errors import UnavailableError, UsageError
-from cnnreg.registry.blobs import Entry, FolderStore, measure_file, partial_file, partial_name
+from cnnreg.registry.blobs import FolderStore, StoredBlob, measure_file, partial_file, partial_name
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.schema import now
 
@@ -103,11 +103,12 @@ class S3Store:
             entry.name for entry in self._cache.entries() if entry.written < now() - CACHE_KEEPS
         )
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredBlob]:
         with self._s3() as s3, _unless_missing():
             files = [found for found in s3.ls(self._url, detail=True) if found["type"] == "file"]
             return [
-                Entry(file["name"].rpartition("/")[2], file["size"], file["LastModified"]) for file in files
+                StoredBlob(file["name"].rpartition("/")[2], file["size"], file["LastModified"])
+                for file in files
             ]
         return []
 

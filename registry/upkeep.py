@@ -9,7 +9,7 @@ import sqlalchemy as sql
 
 from cnnreg.errors import ConflictError, NotFoundError, UsageError, listing
 from cnnreg.registry import aliases, history, index, markers
-from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, Entry, Store
+from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, BlobStore, StoredBlob
 from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.records import Version
@@ -100,7 +100,7 @@ def collect_garbage(
         else:
             marker_store.remove(marked - known)
 
-    def is_garbage(entry: Entry) -> bool:
+    def is_garbage(entry: StoredBlob) -> bool:
         if PARTIAL_NAME.fullmatch(entry.name):
             return entry.written <= min(cutoff, now() - PARTIAL_GRACE)
         return bool(BLOB_NAME.fullmatch(entry.name)) and entry.written <= cutoff and entry.name not in used
@@ -116,7 +116,7 @@ def collect_garbage(
     return Collected(removed, len(garbage), sum(entry.size for entry in garbage))
 
 
-def _write_markers(registry: Registry, marker_store: Store, missing: list[str]) -> None:
+def _write_markers(registry: Registry, marker_store: BlobStore, missing: list[str]) -> None:
     """Add the markers that a crash or an earlier release left out."""
     for start in range(0, len(missing), _MARKERS_PER_LOCK):
         with registry.database.writing() as connection:
@@ -133,7 +133,7 @@ def _never_used(registry: Registry) -> bool:
 
 
 def _check_sole_user(
-    registry: Registry, connection: sql.Connection, store: Store, marked: set[str], adopt: bool
+    registry: Registry, connection: sql.Connection, store: BlobStore, marked: set[str], adopt: bool
 ) -> None:
     """Raise if another database may use the files, unless `adopt`. Records this one as their owner."""
     here = registry.database.backend.identity(connection)
@@ -159,7 +159,7 @@ def _check_sole_user(
         connection.execute(sql.update(settings).values(home=here))
 
 
-def _has_later_files(connection: sql.Connection, store: Store) -> bool:
+def _has_later_files(connection: sql.Connection, store: BlobStore) -> bool:
     """Whether an unused file is newer than every version: the only sign of versions without markers."""
     used, newest = _used(connection), connection.scalar(sql.select(sql.func.max(versions.c.created)))
     unused = (

@@ -10,7 +10,7 @@ from cnnreg.converters.networks.layers import Inception, Residual
 from cnnreg.explain.layers import Layer, leading_to
 
 
-class Unit(NamedTuple):
+class FeatureCell(NamedTuple):
     """One cell of one feature map."""
 
     map: int
@@ -40,7 +40,7 @@ class Deconvnet:
             self._steps.append((module, below, x))
         self.maps: Tensor = x.detach()[0]
 
-    def project(self, unit: Unit) -> Tensor:
+    def project(self, unit: FeatureCell) -> Tensor:
         """[colours, y, x], in the units of the normalised image."""
         signal = torch.zeros_like(self.maps[None])
         signal[0, *unit] = self.maps[unit]

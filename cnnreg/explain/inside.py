@@ -18,7 +18,7 @@ from cnnreg.converters.weights import network_from
 from cnnreg.errors import ConflictError, InputError, NotFoundError
 from cnnreg.explain import drawing
 from cnnreg.explain.crops import Crops
-from cnnreg.explain.deconvnet import Deconvnet, Unit, is_sequential
+from cnnreg.explain.deconvnet import Deconvnet, FeatureCell, is_sequential
 from cnnreg.explain.explanation import Explanation, model_name
 from cnnreg.explain.layers import Layer, feature_maps, find_layer, first_filters
 from cnnreg.explain.photos import Photo
@@ -201,7 +201,7 @@ def _which(shown: Sequence[object], layer: Layer, chosen: bool) -> str:
     return f"{len(shown)} of {layer.map.channels} maps{'' if chosen else ', the strongest'}."
 
 
-def _centre(layer: Layer, unit: Unit) -> tuple[float, float]:
+def _centre(layer: Layer, unit: FeatureCell) -> tuple[float, float]:
     return layer.map.centre + unit.y * layer.map.stride, layer.map.centre + unit.x * layer.map.stride
 
 

@@ -23,7 +23,7 @@ _INSIDE = ("activations", "deconv", "filters", "top9", "evolution", "responses")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ReportRequest:
     photos: Sequence[Photo] = ()
     class_name: str | None = None
     layer: str | None = None
@@ -44,7 +44,7 @@ class Report:
 
 
 def make_report(
-    registry: Registry, classifier: WindowClassifier, request: Request, remark: Remark = lambda _: None
+    registry: Registry, classifier: WindowClassifier, request: ReportRequest, remark: Remark = lambda _: None
 ) -> Report:
     version = classifier.version
     # All steps are planned before one runs, so that a wrong option is refused at once.
@@ -66,7 +66,7 @@ def make_report(
     return report
 
 
-def _photo_steps(classifier: WindowClassifier, request: Request) -> Iterator[Step]:
+def _photo_steps(classifier: WindowClassifier, request: ReportRequest) -> Iterator[Step]:
     if request.class_name is not None:
         find_class(classifier.version.manifest, request.class_name)
     if not request.photos:
@@ -76,7 +76,9 @@ def _photo_steps(classifier: WindowClassifier, request: Request) -> Iterator[Ste
         yield "occlusion", partial(outside.explain_occlusion, classifier, photo, request.class_name)
 
 
-def _inside_steps(registry: Registry, version: Version, request: Request, remark: Remark) -> Iterator[Step]:
+def _inside_steps(
+    registry: Registry, version: Version, request: ReportRequest, remark: Remark
+) -> Iterator[Step]:
     if WEIGHTS not in version.manifest.files:
         yield from ((kind, f"needs torch weights, which {version} lacks") for kind in _INSIDE)
         return

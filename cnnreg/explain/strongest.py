@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from cnnreg.converters.networks import Network
-from cnnreg.explain.deconvnet import Unit
+from cnnreg.explain.deconvnet import FeatureCell
 from cnnreg.explain.layers import Layer, feature_maps
 from cnnreg.explain.windows import Window
 
 
 class Hit(NamedTuple):
     image: int  # its position among all that were searched
-    unit: Unit
+    unit: FeatureCell
     activation: float
 
 
@@ -42,14 +42,14 @@ def strongest(
         maps = best[0].argsort(descending=True, stable=True)[:maps].tolist()
     return {
         map: [
-            Hit(image, Unit(map, rim + y, rim + x), activation)
+            Hit(image, FeatureCell(map, rim + y, rim + x), activation)
             for activation, (image, y, x) in zip(best[:, map].tolist(), places[:, map].tolist(), strict=True)
         ]
         for map in maps
     }
 
 
-def patch(layer: Layer, unit: Unit, height: int, width: int) -> Window:
+def patch(layer: Layer, unit: FeatureCell, height: int, width: int) -> Window:
     """The unit's receptive field. Where that overhangs the image, the square moves inside."""
     side = min(layer.map.field, height, width)
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cnnreg.converters.importing.signature import FREE, Tensor
+from cnnreg.converters.importing.signature import FREE, TensorSpec
 from cnnreg.converters.preprocessing import PRESETS, PreprocessingOptions, Size, pair, spelt
 from cnnreg.errors import InputError, UsageError
 from cnnreg.registry.manifest import Activation, Preprocessing
@@ -23,10 +23,10 @@ class Conventions(PreprocessingOptions, frozen=True, kw_only=True):
     output: str | None = None
 
 
-class Feed(msgspec.Struct, frozen=True, kw_only=True):
+class InputConversion(msgspec.Struct, frozen=True, kw_only=True):
     """The way from uint8 RGB pixels to the model's input, with nothing left open."""
 
-    tensor: Tensor
+    tensor: TensorSpec
     layout: Literal["nchw", "nhwc"]
     channels: Literal["rgb", "bgr", "grey"]
     preprocessing: Preprocessing
@@ -54,7 +54,7 @@ class Feed(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def settle(tensor: Tensor, given: Conventions, labelled: bool) -> Feed:
+def settle(tensor: TensorSpec, given: Conventions, labelled: bool) -> InputConversion:
     """Raises one UsageError that asks for everything that is missing."""
     given = _with_defaults(given, tensor)
     layout = given.layout or _evident_layout(tensor)
@@ -81,10 +81,10 @@ def settle(tensor: Tensor, given: Conventions, labelled: bool) -> Feed:
     assert layout and crop  # noqa: PT018
     channels: Literal["rgb", "bgr", "grey"] = "grey" if depth == 1 else given.channels or "rgb"
     preprocessing = given.resolve(crop, grey=depth == 1)
-    return Feed(tensor=tensor, layout=layout, channels=channels, preprocessing=preprocessing)
+    return InputConversion(tensor=tensor, layout=layout, channels=channels, preprocessing=preprocessing)
 
 
-def _with_defaults(given: Conventions, tensor: Tensor) -> Conventions:
+def _with_defaults(given: Conventions, tensor: TensorSpec) -> Conventions:
     given = given.over(PreprocessingOptions())
     if tensor.dtype != "uint8":
         return given
@@ -95,14 +95,16 @@ def _with_defaults(given: Conventions, tensor: Tensor) -> Conventions:
     return msgspec.structs.replace(given, range=255, mean=(0,), std=(1,))
 
 
-def _evident_layout(tensor: Tensor) -> Literal["nchw", "nhwc"] | None:
+def _evident_layout(tensor: TensorSpec) -> Literal["nchw", "nhwc"] | None:
     first, last = tensor.shape[1] in (1, 3), tensor.shape[3] in (1, 3)
     if not first and not last and FREE not in (tensor.shape[1], tensor.shape[3]):
         raise InputError(f"the model must take images of one or three channels; it takes {tensor}")
     return None if first == last else "nchw" if first else "nhwc"
 
 
-def _check_shape(tensor: Tensor, layout: str, depth: int, sides: tuple[int, int], crop: Size | None) -> None:
+def _check_shape(
+    tensor: TensorSpec, layout: str, depth: int, sides: tuple[int, int], crop: Size | None
+) -> None:
     if depth not in (1, 3, FREE):
         raise UsageError(f"as {layout}, {tensor} has {depth} channels, not one or three: check --layout")
     if crop and any(side not in (FREE, wanted) for side, wanted in zip(sides, pair(crop), strict=True)):

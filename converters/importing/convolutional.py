@@ -23,7 +23,7 @@ from cnnreg.converters.importing.building import (
     to_proto,
 )
 from cnnreg.converters.importing.trial import made_up_pictures
-from cnnreg.converters.runtime import Graph, GraphError, exposing
+from cnnreg.converters.runtime import CpuSession, GraphError, exposing
 from cnnreg.registry.manifest import Grid, Manifest
 from cnnreg.service.inference.protocols import MAX_SCALE
 
@@ -85,7 +85,7 @@ def convolutional_form(
     try:
         _slide(model.graph, pooling, shapes)
         form = to_proto(model)
-        graph = Graph(form.SerializeToString())
+        graph = CpuSession(form.SerializeToString())
         same = graph.run({"pixels": pictures})
         larger = graph.run({"pixels": made_up_pictures(crop + _TALLER, crop + _WIDER)[:1]})
     except _CannotSlideError, GraphError:

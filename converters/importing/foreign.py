@@ -13,7 +13,7 @@ from cnnreg.converters.importing.loading import load_graph, modernize
 from cnnreg.converters.importing.registering import REVISION, convert, register
 from cnnreg.converters.importing.signature import image_input, tensors
 from cnnreg.converters.importing.trial import try_out
-from cnnreg.converters.runtime import Graph, GraphError
+from cnnreg.converters.runtime import CpuSession, GraphError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import ORIGINAL, Origin
 from cnnreg.registry.references import check_name
@@ -60,8 +60,8 @@ def import_graph(
     return register(registry, name, manifest, graphs | {ORIGINAL: original_bytes})
 
 
-def _loadable(original: onnx.ModelProto, modern: onnx.ModelProto) -> tuple[bytes, Graph]:
+def _loadable(original: onnx.ModelProto, modern: onnx.ModelProto) -> tuple[bytes, CpuSession]:
     """The original, unless its operators are older than any that ONNX Runtime has."""
     with suppress(GraphError):
-        return (encoded := original.SerializeToString()), Graph(encoded)
-    return (encoded := modern.SerializeToString()), Graph(encoded)
+        return (encoded := original.SerializeToString()), CpuSession(encoded)
+    return (encoded := modern.SerializeToString()), CpuSession(encoded)

@@ -22,7 +22,7 @@ from cnnreg.errors import CnnregError, InputError, first_line, listing
 _BACKBONE_ENDINGS = ("Model", "Backbone", "ForMaskedImageModeling", "ForPreTraining", "WithProjection")
 
 
-class Loaded(NamedTuple):
+class FrameworkModel(NamedTuple):
     module: nn.Module  # from normalised NCHW images to logits, or a backbone's features
     channels: int
     backbone: bool
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     labels: tuple[str, ...] | None
 
 
-def load(repository: Repository) -> Loaded:
+def load(repository: Repository) -> FrameworkModel:
     try:
         return (
             _load_timm(repository)
@@ -46,7 +46,7 @@ def load(repository: Repository) -> Loaded:
         ) from error
 
 
-def _load_timm(repository: Repository) -> Loaded:
+def _load_timm(repository: Repository) -> FrameworkModel:
     import timm.data
 
     model: Any = timm.create_model(f"local-dir:{repository.folder}", pretrained=True, exportable=True).eval()
@@ -58,10 +58,12 @@ def _load_timm(repository: Repository) -> Loaded:
         labels = imagenet_labels() if subset == "imagenet-1k" else class_names(names)
     preprocessing = timm_preprocessing(settings, repository.config.path)
     transform = timm.data.create_transform(**settings)
-    return Loaded(model, settings["input_size"][0], not model.num_classes, preprocessing, transform, labels)
+    return FrameworkModel(
+        model, settings["input_size"][0], not model.num_classes, preprocessing, transform, labels
+    )
 
 
-def _load_transformers(repository: Repository) -> Loaded:
+def _load_transformers(repository: Repository) -> FrameworkModel:
     import transformers
 
     config, name = repository.config, repository.name
@@ -109,7 +111,9 @@ def _load_transformers(repository: Repository) -> Loaded:
 
     channels = getattr(model.config, "num_channels", 3)
     labels = config.labels()
-    return Loaded(_OneOutput(model, backbone).eval(), channels, backbone, preprocessing, transform, labels)
+    return FrameworkModel(
+        _OneOutput(model, backbone).eval(), channels, backbone, preprocessing, transform, labels
+    )
 
 
 def _settings(processor: Any) -> dict[str, Any]:

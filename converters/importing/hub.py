@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 
 from cnnreg.converters.configs import CONFIG, PROCESSOR_CONFIG
-from cnnreg.converters.importing.conventions import Conventions, Feed, settle
+from cnnreg.converters.importing.conventions import Conventions, InputConversion, settle
 from cnnreg.converters.importing.registering import REVISION, NotReproducedError, convert, register
 from cnnreg.converters.importing.repositories import Repository, download, open_folder
-from cnnreg.converters.importing.signature import FREE, Tensor
-from cnnreg.converters.importing.trial import Trial, made_up_pictures
+from cnnreg.converters.importing.signature import FREE, TensorSpec
+from cnnreg.converters.importing.trial import TrialRun, made_up_pictures
 from cnnreg.errors import ConflictError, InputError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
@@ -26,7 +26,7 @@ from cnnreg.registry.references import check_name
 from cnnreg.service.inference.preprocessing import centre_input
 
 if TYPE_CHECKING:
-    from cnnreg.converters.importing.frameworks import Loaded
+    from cnnreg.converters.importing.frameworks import FrameworkModel
 
 # Heights and widths, in crops, of pictures on which our preprocessing must give the framework's pixels.
 _CHECKED_SHAPES = ((1.31, 1.87), (1.73, 1.19))
@@ -70,7 +70,7 @@ def import_repository(
     sigmoid = not loaded.backbone and (
         scores.shape[1] == 1 or (given.activation or config.activation) == "sigmoid"
     )
-    trial = Trial(pictures, tracing.OUTPUT, scores, "features" if loaded.backbone else "logits", sigmoid)
+    trial = TrialRun(pictures, tracing.OUTPUT, scores, "features" if loaded.backbone else "logits", sigmoid)
     labels = _labels(repository, trial.classes, labels, loaded.labels, remark)
     registry.check_labels(name, labels)
 
@@ -104,9 +104,11 @@ def _identify(
     return origin, hashlib.sha256(recipe).hexdigest()
 
 
-def _feed(repository: Repository, loaded: Loaded, given: Conventions, input_name: str) -> Feed:
+def _feed(
+    repository: Repository, loaded: FrameworkModel, given: Conventions, input_name: str
+) -> InputConversion:
     """The user's options over the repository's, which must give the framework's own pixels."""
-    tensor = Tensor(input_name, "float32", (FREE, loaded.channels, FREE, FREE))
+    tensor = TensorSpec(input_name, "float32", (FREE, loaded.channels, FREE, FREE))
     if loaded.transform and not given.says_geometry:
         own = settle(tensor, Conventions(layout="nchw").over(loaded.preprocessing), labelled=True)
         if not _gives_the_same_pixels(own, loaded.transform):
@@ -119,7 +121,7 @@ def _feed(repository: Repository, loaded: Loaded, given: Conventions, input_name
     )
 
 
-def _gives_the_same_pixels(feed: Feed, transform: Callable[[Image.Image], object]) -> bool:
+def _gives_the_same_pixels(feed: InputConversion, transform: Callable[[Image.Image], object]) -> bool:
     for shape in _CHECKED_SHAPES:
         height, width = (round(feed.preprocessing.crop * share) for share in shape)
         picture = made_up_pictures(height, width)[-1]

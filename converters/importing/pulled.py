@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnreg.converters.importing.loading import load_graph
 from cnnreg.converters.preprocessing import LARGEST_SIDE
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.errors import InputError, IntegrityError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
@@ -64,7 +64,7 @@ def _check_classifier(folder: Path, manifest: Manifest) -> None:
     crop, resize = manifest.preprocessing.crop_size, manifest.preprocessing.resize_size
     in_range = all(1 <= inner <= outer <= LARGEST_SIDE for inner, outer in zip(crop, resize, strict=True))
     if CLASSIFIER in manifest.files and in_range:
-        outputs = Graph(folder / CLASSIFIER).run({"pixels": np.zeros((1, *crop, 3), np.uint8)})
+        outputs = CpuSession(folder / CLASSIFIER).run({"pixels": np.zeros((1, *crop, 3), np.uint8)})
         classes = outputs["logits"].shape[1:] if "logits" in outputs else (0,)
         if classes == (len(manifest.labels),):
             return

@@ -7,12 +7,12 @@ import msgspec
 import onnx
 
 from cnnreg.converters.importing import wrapping
-from cnnreg.converters.importing.conventions import Feed
+from cnnreg.converters.importing.conventions import InputConversion
 from cnnreg.converters.importing.convolutional import convolutional_form
 from cnnreg.converters.importing.signature import FREE
-from cnnreg.converters.importing.trial import Trial
+from cnnreg.converters.importing.trial import TrialRun
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets
-from cnnreg.converters.runtime import Graph, GraphError
+from cnnreg.converters.runtime import CpuSession, GraphError
 from cnnreg.converters.scratch import scratch_folder
 from cnnreg.errors import InputError
 from cnnreg.registry import Registry, Version
@@ -28,7 +28,11 @@ class NotReproducedError(InputError):
 
 
 def convert(
-    model: onnx.ModelProto, feed: Feed, trial: Trial, labels: tuple[str, ...], details: Mapping[str, object]
+    model: onnx.ModelProto,
+    feed: InputConversion,
+    trial: TrialRun,
+    labels: tuple[str, ...],
+    details: Mapping[str, object],
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, which the caller completes with an origin, and the graphs by their files' names."""
     classifier, batched = _rewrite(model, feed, trial)
@@ -55,7 +59,7 @@ def register(registry: Registry, name: str, manifest: Manifest, contents: Mappin
         return registry.register(name, manifest, {file: scratch / file for file in contents})
 
 
-def _rewrite(model: onnx.ModelProto, feed: Feed, trial: Trial) -> tuple[onnx.ModelProto, bool]:
+def _rewrite(model: onnx.ModelProto, feed: InputConversion, trial: TrialRun) -> tuple[onnx.ModelProto, bool]:
     """The least change that passes the trial, and whether it runs a batch at once."""
     halves = any(weights.data_type == onnx.TensorProto.FLOAT16 for weights in model.graph.initializer)
     tolerance = 2e-2 if halves or _is_integer(model) else 1e-3
@@ -65,7 +69,7 @@ def _rewrite(model: onnx.ModelProto, feed: Feed, trial: Trial) -> tuple[onnx.Mod
     for batching in ways:
         wrapped = wrapping.wrap(model, feed, trial, batching)
         with suppress(GraphError):
-            graph = Graph(wrapped.SerializeToString())
+            graph = CpuSession(wrapped.SerializeToString())
             if trial.is_reproduced_by(graph, tolerance):
                 _state_features(wrapped, graph, trial)
                 return wrapped, batching is not wrapping.one_by_one
@@ -75,7 +79,7 @@ def _rewrite(model: onnx.ModelProto, feed: Feed, trial: Trial) -> tuple[onnx.Mod
     )
 
 
-def _state_features(model: onnx.ModelProto, graph: Graph, trial: Trial) -> None:
+def _state_features(model: onnx.ModelProto, graph: CpuSession, trial: TrialRun) -> None:
     """Write the width of `features` into the graph, or drop an output that has no single row for an image."""
     if "features" in graph.outputs:
         rows, width = graph.run({"pixels": trial.pictures[:1]})["features"].shape

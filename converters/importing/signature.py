@@ -10,7 +10,7 @@ from cnnreg.errors import InputError, listing
 FREE = -1
 
 
-class Tensor(msgspec.Struct, frozen=True):
+class TensorSpec(msgspec.Struct, frozen=True):
     name: str
     dtype: str  # as NumPy spells it
     shape: tuple[int, ...]  # FREE where any size will do
@@ -20,7 +20,7 @@ class Tensor(msgspec.Struct, frozen=True):
         return f"{self.name!r} ({self.dtype} [{sizes}])"
 
 
-def image_input(graph: onnx.GraphProto) -> Tensor:
+def image_input(graph: onnx.GraphProto) -> TensorSpec:
     # Old models list their weights among the inputs.
     weights = {initializer.name for initializer in graph.initializer}
     inputs = tensors(value for value in graph.input if value.name not in weights)
@@ -33,12 +33,14 @@ def image_input(graph: onnx.GraphProto) -> Tensor:
     return inputs[0]
 
 
-def tensors(values: Iterable[onnx.ValueInfoProto]) -> list[Tensor]:
+def tensors(values: Iterable[onnx.ValueInfoProto]) -> list[TensorSpec]:
     described = []
     for value in values:
         kind = value.type.tensor_type
         if kind.elem_type not in onnx.helper.get_all_tensor_dtypes():
             raise InputError(f"{value.name!r} is not a tensor, so the model is not an image classifier")
         shape = tuple(axis.dim_value if axis.dim_value > 0 else FREE for axis in kind.shape.dim)
-        described.append(Tensor(value.name, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name, shape))
+        described.append(
+            TensorSpec(value.name, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name, shape)
+        )
     return described

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from PIL import Image
 
-from cnnreg.converters.importing.conventions import Conventions, Feed
+from cnnreg.converters.importing.conventions import Conventions, InputConversion
 from cnnreg.converters.importing.heads import closing_activation
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.errors import InputError, UsageError, listing
 from cnnreg.registry.manifest import Activation
 
@@ -20,7 +20,7 @@ LOWEST_LOGIT = -80.0
 Kind = Literal["logits", "probabilities", "features"]
 
 
-class Trial(NamedTuple):
+class TrialRun(NamedTuple):
     """What a model gave for some pictures, and what that means."""
 
     pictures: NDArray[np.uint8]
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     def activation(self) -> Activation:
         return "sigmoid" if self.sigmoid and not self.binary else "softmax"
 
-    def is_reproduced_by(self, rewrite: Graph, tolerance: float) -> bool:
+    def is_reproduced_by(self, rewrite: CpuSession, tolerance: float) -> bool:
         """For one picture, and for several at once. `tolerance` is a share of the largest score."""
         name, expected = "features" if self.kind == "features" else "logits", self.scores
         if self.kind == "probabilities" and not self.sigmoid:
@@ -68,8 +68,8 @@ class Trial(NamedTuple):
 
 
 def try_out(
-    graph: Graph, model: onnx.ModelProto, feed: Feed, given: Conventions, classes: int | None
-) -> Trial:
+    graph: CpuSession, model: onnx.ModelProto, feed: InputConversion, given: Conventions, classes: int | None
+) -> TrialRun:
     """Run `graph`, which is `model` loaded, and find its scores among its outputs."""
     pictures = made_up_pictures(*feed.preprocessing.crop_size)
     outputs = _run(graph, feed, pictures)
@@ -78,7 +78,7 @@ def try_out(
         next(each for each in ir.from_proto(model).graph.outputs if each.name == name)
     )
     kind, sigmoid = _meaning(outputs[name], closing.op_type if closing else None, given)
-    return Trial(pictures, name, outputs[name], kind, sigmoid)
+    return TrialRun(pictures, name, outputs[name], kind, sigmoid)
 
 
 def made_up_pictures(height: int, width: int) -> NDArray[np.uint8]:
@@ -88,7 +88,7 @@ def made_up_pictures(height: int, width: int) -> NDArray[np.uint8]:
     return np.array([Image.fromarray(pattern).resize((width, height)) for pattern in patterns])
 
 
-def _run(graph: Graph, feed: Feed, pictures: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+def _run(graph: CpuSession, feed: InputConversion, pictures: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
     """Each output that has a row of floats per image, as [pictures, values]."""
     batches = (feed.prepare(picture[None]).repeat(feed.batch, axis=0) for picture in pictures)
     runs = [graph.run({feed.tensor.name: batch}) for batch in batches]

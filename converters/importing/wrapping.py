@@ -8,15 +8,17 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from cnnreg.converters.importing.building import Builder, name_output, to_proto
-from cnnreg.converters.importing.conventions import LUMA, Feed
+from cnnreg.converters.importing.conventions import LUMA, InputConversion
 from cnnreg.converters.importing.heads import add_features, closing_activation
-from cnnreg.converters.importing.trial import LOWEST_LOGIT, Trial
+from cnnreg.converters.importing.trial import LOWEST_LOGIT, TrialRun
 
 # Joins the graph to a batch of prepared images, and returns its outputs.
-Batching = Callable[[Builder, ir.Graph, ir.Value, Feed], list[ir.Value]]
+Batching = Callable[[Builder, ir.Graph, ir.Value, InputConversion], list[ir.Value]]
 
 
-def wrap(source: onnx.ModelProto, feed: Feed, trial: Trial, batching: Batching) -> onnx.ModelProto:
+def wrap(
+    source: onnx.ModelProto, feed: InputConversion, trial: TrialRun, batching: Batching
+) -> onnx.ModelProto:
     """The width of `features` is left unstated. A backbone has no other output."""
     model = _only(source, trial.output)
     as_logits = trial.kind == "logits" or (trial.kind == "probabilities" and _undo_activation(model, trial))
@@ -44,14 +46,16 @@ def wrap(source: onnx.ModelProto, feed: Feed, trial: Trial, batching: Batching) 
     return to_proto(model)
 
 
-def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> list[ir.Value]:
+def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: InputConversion) -> list[ir.Value]:
     graph.inputs.pop().replace_all_uses_with(images)
     outputs, nodes = _detach(graph)
     build.nodes += nodes
     return outputs
 
 
-def with_free_reshapes(build: Builder, graph: ir.Graph, images: ir.Value, feed: Feed) -> list[ir.Value]:
+def with_free_reshapes(
+    build: Builder, graph: ir.Graph, images: ir.Value, feed: InputConversion
+) -> list[ir.Value]:
     """Exporters write a fixed batch size into the first place of constant shapes, as in [1, 9216]."""
     from_images = {graph.inputs[0]}
     for node in graph:
@@ -67,7 +71,7 @@ def with_free_reshapes(build: Builder, graph: ir.Graph, images: ir.Value, feed: 
     return as_it_is(build, graph, images, feed)
 
 
-def one_by_one(build: Builder, graph: ir.Graph, images: ir.Value, _feed: Feed) -> list[ir.Value]:
+def one_by_one(build: Builder, graph: ir.Graph, images: ir.Value, _feed: InputConversion) -> list[ir.Value]:
     """Right for any graph that takes one image, but a GPU gains nothing from a batch."""
     outputs, nodes = _detach(graph)
     body = ir.Graph([graph.inputs.pop()], outputs, nodes=nodes, name="one_image")
@@ -99,7 +103,7 @@ def _only(source: onnx.ModelProto, output: str) -> ir.Model:
     return model
 
 
-def _undo_activation(model: ir.Model, trial: Trial) -> bool:
+def _undo_activation(model: ir.Model, trial: TrialRun) -> bool:
     """Make a closing Softmax or Sigmoid give logits, which keep the ranks of improbable classes too."""
     node = closing_activation(model.graph.outputs[0])
     if node:
@@ -107,7 +111,7 @@ def _undo_activation(model: ir.Model, trial: Trial) -> bool:
     return node is not None
 
 
-def _logits(build: Builder, probabilities: ir.Value, trial: Trial) -> ir.Value:
+def _logits(build: Builder, probabilities: ir.Value, trial: TrialRun) -> ir.Value:
     def log(value: ir.Value) -> ir.Value:
         return build("Max", build("Log", value), np.array(LOWEST_LOGIT, np.float32))
 
@@ -117,7 +121,7 @@ def _logits(build: Builder, probabilities: ir.Value, trial: Trial) -> ir.Value:
     return build("Sub", log(probabilities), log(rest))
 
 
-def _prepare(build: Builder, pixels: ir.Value, feed: Feed) -> ir.Value:
+def _prepare(build: Builder, pixels: ir.Value, feed: InputConversion) -> ir.Value:
     """`Feed.prepare`, as operators."""
     planar = feed.layout == "nchw"
     by_channel = (-1, 1, 1) if planar else (-1,)

@@ -1,5 +1,5 @@
 """Static INT8 copies of registered versions, for CPUs."""
 
-from cnnreg.converters.quantization.run import Report, quantize
+from cnnreg.converters.quantization.run import QuantizationReport, quantize
 
-__all__ = ["Report", "quantize"]
+__all__ = ["QuantizationReport", "quantize"]

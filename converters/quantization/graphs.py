@@ -19,7 +19,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from cnnreg.converters.quantization.calibration import Range, calibrate
 from cnnreg.converters.quantization.rounding import round_weights
 from cnnreg.converters.quantization.statistics import Moments
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.converters.scratch import scratch_folder
 from cnnreg.errors import ConflictError
 
@@ -70,7 +70,7 @@ def _simplified(path: Path) -> onnx.ModelProto:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(scratch / "simplified.onnx")
-        Graph(path, options)
+        CpuSession(path, options)
         model = onnx.shape_inference.infer_shapes(onnx.load(options.optimized_model_filepath))
     model.opset_import.sort(key=lambda opset: opset.domain)
     del model.opset_import[1:]  # ONNX Runtime lists every domain that it knows

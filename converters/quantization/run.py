@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from cnnreg.converters.quantization.graphs import quantize_graph
 from cnnreg.converters.quantization.inputs import Inputs, Pixels, batches, distinct_inputs
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.converters.scratch import scratch_folder
 from cnnreg.datasets import open_images
 from cnnreg.datasets.seen import SEEN
@@ -30,7 +30,7 @@ _CALIBRATION_SHARE = 0.2
 _COMPARED_AT_ONCE = 64  # images
 
 
-class Report(msgspec.Struct, frozen=True):
+class QuantizationReport(msgspec.Struct, frozen=True):
     """Kept in the copy's manifest, as details["quantization"]."""
 
     calibration_images: int
@@ -49,7 +49,7 @@ def quantize(
     held_out: int = 500,
     min_agreement: float = 0.95,
     remark: Callable[[str], None] = lambda _: None,
-) -> tuple[Version, Report]:
+) -> tuple[Version, QuantizationReport]:
     """Quantizing again on the same images returns the same version. `remark` hears of unreadable ones."""
     parent = registry.resolve(reference)
     _check_parent(parent)
@@ -71,7 +71,7 @@ def quantize(
     calibration = first[:-FEWEST_HELD_OUT]
     fingerprint = _fingerprint(parent, first, min(held_out, len(samples) - count))
     if existing := registry.find(name, fingerprint):
-        report = msgspec.convert(existing.manifest.details["quantization"], Report)
+        report = msgspec.convert(existing.manifest.details["quantization"], QuantizationReport)
         _check_agreement(parent, report, min_agreement)
         return existing, report
     registry.check_writable()
@@ -84,7 +84,7 @@ def quantize(
             files[file].write_bytes(quantize_graph(source, batches(images)))
         rest = islice(chain(first[-FEWEST_HELD_OUT:], inputs), held_out)
         others = _progress(rest, "comparing", min(held_out, len(samples) - len(calibration)))
-        pairs = {file: (Graph(sources[file]), Graph(files[file])) for file in sources}
+        pairs = {file: (CpuSession(sources[file]), CpuSession(files[file])) for file in sources}
         report = _compare(pairs, others, parent.manifest.activation, len(calibration))
         _check_agreement(parent, report, min_agreement)
 
@@ -128,11 +128,11 @@ def _fingerprint(parent: Version, images: Iterable[Inputs], held_out: int) -> st
 
 
 def _compare(
-    pairs: Mapping[str, tuple[Graph, Graph]],
+    pairs: Mapping[str, tuple[CpuSession, CpuSession]],
     images: Iterable[Inputs],
     activation: Activation,
     calibrated: int,
-) -> Report:
+) -> QuantizationReport:
     """`pairs` has the parent's and the copy's graph for each file."""
     agreeing: dict[str, list[bool]] = defaultdict(list)
     changes: list[float] = []
@@ -145,18 +145,18 @@ def _compare(
                 if file == CLASSIFIER:
                     changes.extend(np.abs(after - before)[range(len(best)), best])
     shares = {file: float(np.mean(each)) for file, each in agreeing.items()}
-    return Report(
+    return QuantizationReport(
         calibrated, len(changes), shares[CLASSIFIER], float(np.mean(changes)), shares.get(CONVOLUTIONAL)
     )
 
 
-def _probabilities(graph: Graph, pixels: Pixels, activation: Activation) -> NDArray[np.float32]:
+def _probabilities(graph: CpuSession, pixels: Pixels, activation: Activation) -> NDArray[np.float32]:
     probabilities = ACTIVATIONS[activation](graph.run({"pixels": pixels}, ["logits"])["logits"], 1)
     check_finite(probabilities)
     return probabilities
 
 
-def _check_agreement(parent: Version, report: Report, least: float) -> None:
+def _check_agreement(parent: Version, report: QuantizationReport, least: float) -> None:
     for agreement, views in ((report.agreement, "cropped"), (report.dense_agreement, "whole")):
         if agreement is not None and agreement < least:
             raise ConflictError(

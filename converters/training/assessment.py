@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from cnnreg.converters.networks import Network
 from cnnreg.converters.training.calibration import fit_temperature
 from cnnreg.converters.training.examples import Examples, Positions
-from cnnreg.converters.training.features import Features, network_features, pooled
+from cnnreg.converters.training.features import FeatureSet, network_features, pooled
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.unfamiliarity import Detector, Distance
@@ -75,9 +75,9 @@ def assess_network(
 def assess_output(
     trainer: Trainer,
     blank: nn.Sequential,
-    training: Features,
-    held_out: Features,
-    empty: Features,
+    training: FeatureSet,
+    held_out: FeatureSet,
+    empty: FeatureSet,
     folds: NDArray[np.intp],
 ) -> Assessment:
     """For an output layer that started as `blank`. Images that have a fold are cross-validated."""
@@ -144,11 +144,11 @@ def _assess(
 
 
 @torch.no_grad()
-def _outputs(top: nn.Module, distance: Distance, features: Features) -> _Outputs:
+def _outputs(top: nn.Module, distance: Distance, features: FeatureSet) -> _Outputs:
     return _Outputs(features.classes, top(features.values), distance(pooled(features.values)))
 
 
-def _known(training: Features) -> tuple[Tensor, Tensor]:
+def _known(training: FeatureSet) -> tuple[Tensor, Tensor]:
     """The features and classes of enough training images."""
     some = training.take(_some_of_each(training.classes.numpy()))
     return pooled(some.values), some.classes

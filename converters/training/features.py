@@ -20,12 +20,12 @@ _CHUNK = 16
 
 
 @dataclass(frozen=True)
-class Features:
+class FeatureSet:
     values: Tensor  # [N, F], but maps in NIN, which pools last
     classes: Tensor
 
-    def take(self, positions: Positions) -> Features:
-        return Features(self.values[positions], self.classes[positions])
+    def take(self, positions: Positions) -> FeatureSet:
+        return FeatureSet(self.values[positions], self.classes[positions])
 
 
 def pooled(values: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def pooled(values: Tensor) -> Tensor:
 
 def network_features(
     network: Network, examples: Examples, world: World, reduce: Callable[[Tensor], Tensor] = lambda x: x
-) -> Features:
+) -> FeatureSet:
     """From a torch network. `reduce` is applied to each batch, on the device."""
     trunk, _ = network.eval().split()
     network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -46,12 +46,12 @@ def network_features(
             bar.update(len(images))
     world.wait()
     network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    return Features(torch.cat(batches), views.classes)
+    return FeatureSet(torch.cat(batches), views.classes)
 
 
 def version_features(
     registry: Registry, version: Version, parts: tuple[Examples, ...], world: World
-) -> Iterator[Features]:
+) -> Iterator[FeatureSet]:
     """From a version's graph, through the one inference path, for each part of the data."""
     device, total = str(world.device), sum(map(len, parts))
     with (
@@ -66,4 +66,4 @@ def version_features(
                     raise CnnregError(f"{version} failed on {sample.source}: {outcome}")
                 rows.append(outcome.features)
                 bar.update()
-            yield Features(torch.from_numpy(np.array(rows)), torch.as_tensor(part.classes))
+            yield FeatureSet(torch.from_numpy(np.array(rows)), torch.as_tensor(part.classes))

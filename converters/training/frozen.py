@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from cnnreg.converters.training.features import Features
+from cnnreg.converters.training.features import FeatureSet
 from cnnreg.converters.training.feeds import Feed
 from cnnreg.converters.training.loop import Trainer
 from cnnreg.converters.training.recipes import Recipe
@@ -15,7 +15,7 @@ _LENGTH = 8  # of a typical feature vector during training, so that one recipe s
 
 
 def fit_output(
-    top: nn.Sequential, training: Features, validation: Features, recipe: Recipe, seed: int, world: World
+    top: nn.Sequential, training: FeatureSet, validation: FeatureSet, recipe: Recipe, seed: int, world: World
 ) -> Trainer:
     """Train `top`, whose first layer alone has weights."""
     places = [axis for axis in range(training.values.ndim) if axis != 1]
@@ -32,7 +32,7 @@ def fit_output(
     return trainer
 
 
-def _feed(features: Features, standardise: Callable[[Tensor], Tensor], world: World) -> Feed:
+def _feed(features: FeatureSet, standardise: Callable[[Tensor], Tensor], world: World) -> Feed:
     return Feed(
         features.classes,
         lambda chunks, _: (upload(standardise(features.values[chunk]), world.device) for chunk in chunks),

@@ -25,7 +25,7 @@ _FROM_SCRATCH_ONLY = ("init", "init_scale", "init_bias", "input", "levels")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainingRequest:
     network: str | None = None  # by default, the parent's
     data: Path
     name: str | None = None  # by default, the network's if that is given, and else the data's
@@ -69,7 +69,7 @@ class Plan:
         return match_classes(samples, self.labels, self.synsets)
 
 
-def make_plan(registry: Registry, job: Job, remark: Remark) -> Plan:
+def make_plan(registry: Registry, job: TrainingRequest, remark: Remark) -> Plan:
     if not job.parent:
         if job.network is None:
             raise UsageError("name a NETWORK to train from scratch, or a version to start --from")
@@ -120,7 +120,7 @@ def _has_torch(version: Version) -> bool:
     return WEIGHTS in version.manifest.files and version.manifest.network in CATALOGUE
 
 
-def _mode(registry: Registry, job: Job, parent: Version | None) -> Mode:
+def _mode(registry: Registry, job: TrainingRequest, parent: Version | None) -> Mode:
     if parent is None:
         if job.freeze:
             raise UsageError(f"--freeze needs trained layers to keep; add --from {job.network}")
@@ -145,7 +145,7 @@ def _mode(registry: Registry, job: Job, parent: Version | None) -> Mode:
     return "freeze" if job.freeze else "fine-tune"
 
 
-def _options(job: Job, network: str, parent: Version | None) -> dict[str, str]:
+def _options(job: TrainingRequest, network: str, parent: Version | None) -> dict[str, str]:
     if parent is None:
         return lookup(network).options(job.options)
     options = parent.manifest.network_options
@@ -154,7 +154,7 @@ def _options(job: Job, network: str, parent: Version | None) -> dict[str, str]:
     return options
 
 
-def _recipe(job: Job, network: str, mode: Mode, images: int) -> Recipe:
+def _recipe(job: TrainingRequest, network: str, mode: Mode, images: int) -> Recipe:
     if mode in ("scratch", "grow"):
         return recipes.from_scratch(lookup(network)).overridden(job.overrides)
     usual = recipes.frozen(images) if mode == "freeze" else recipes.fine_tuning(lookup(network))

@@ -25,7 +25,7 @@ from cnnreg.converters.training.feeds import centre_views, random_views
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.heads import register_head
 from cnnreg.converters.training.loop import Trainer
-from cnnreg.converters.training.plan import Job, Plan, make_plan
+from cnnreg.converters.training.plan import Plan, TrainingRequest, make_plan
 from cnnreg.converters.training.recipes import Recipe, frozen
 from cnnreg.converters.training.statistics import fit_preprocessing
 from cnnreg.converters.training.unfamiliarity import add_output, empty_images
@@ -48,7 +48,7 @@ class _Trained(NamedTuple):
     assessment: Assessment
 
 
-def train(registry: Registry, job: Job, remark: Remark = lambda _: None) -> Version | None:
+def train(registry: Registry, job: TrainingRequest, remark: Remark = lambda _: None) -> Version | None:
     """The new version, or the one that this very run made before. None in torchrun's other processes."""
     with join(job.device) as world:
         remark = remark if world.leads else lambda _: None
@@ -65,7 +65,9 @@ def train(registry: Registry, job: Job, remark: Remark = lambda _: None) -> Vers
 
 
 class _Run:
-    def __init__(self, registry: Registry, job: Job, plan: Plan, world: World, remark: Remark) -> None:
+    def __init__(
+        self, registry: Registry, job: TrainingRequest, plan: Plan, world: World, remark: Remark
+    ) -> None:
         self.registry, self.job, self.plan, self.world, self.remark = registry, job, plan, world, remark
         self.skipped = 0
         self.parents_images = seen_by(registry, plan.parent) if plan.parent else set()

@@ -3,7 +3,7 @@
 `run` reads the images and their features, `labels` and `copies` judge them, and `report` writes the results.
 """
 
-from cnnreg.service.auditing.findings import Audit, Summary
+from cnnreg.service.auditing.findings import Audit, AuditSummary
 from cnnreg.service.auditing.run import audit
 
-__all__ = ["Audit", "Summary", "audit"]
+__all__ = ["Audit", "AuditSummary", "audit"]

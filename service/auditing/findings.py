@@ -25,7 +25,7 @@ class Finding:
     error: str | None = None
 
 
-class Summary(msgspec.Struct, kw_only=True):
+class AuditSummary(msgspec.Struct, kw_only=True):
     data: str
     model: str  # whose features were used
     images: int
@@ -41,5 +41,5 @@ class Summary(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class Audit:
-    summary: Summary
+    summary: AuditSummary
     findings: list[Finding]  # the most doubtful label first

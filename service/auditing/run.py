@@ -26,8 +26,8 @@ from cnnreg.service.auditing.findings import (
     UNREADABLE,
     WRONG_LABEL,
     Audit,
+    AuditSummary,
     Finding,
-    Summary,
 )
 from cnnreg.service.auditing.labels import Floats, judge_labels
 from cnnreg.service.batch.streams import ahead
@@ -78,7 +78,7 @@ def audit(
         each.problems += [TINY_CLASS] * (each.label in tiny) + [UNREADABLE] * bool(each.error)
 
     counts = Counter(problem for each in findings for problem in each.problems)
-    summary = Summary(
+    summary = AuditSummary(
         data=data_name(data),
         model=str(version),
         images=len(findings),

@@ -5,8 +5,8 @@ from typing import Never, Self, TextIO
 
 from tqdm import tqdm
 
-from cnnreg.service.batch.job import Summary, Watcher
-from cnnreg.service.batch.planning import Plan
+from cnnreg.service.batch.job import JobSummary, Watcher
+from cnnreg.service.batch.planning import JobPlan
 from cnnreg.service.batch.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -17,7 +17,7 @@ class Display(Watcher):
         self._stream, self._printed = stream, float("-inf")
         self._bar: tqdm[Never] | None = None
 
-    def started(self, plan: Plan, devices: list[str]) -> None:
+    def started(self, plan: JobPlan, devices: list[str]) -> None:
         job = plan.job
         action = "Resuming" if plan.resumed else "Revising" if job.update or job.retry_errors else "Scoring"
         untrained = "" if all(version.manifest.trained for version in plan.versions) else " (untrained)"
@@ -52,7 +52,7 @@ class Display(Watcher):
             print("Stopped. The same command carries on.", file=self._stream)
 
 
-def summarize(summary: Summary) -> str:
+def summarize(summary: JobSummary) -> str:
     others = f", {_count(summary.passed_over, 'other file')} passed over" * bool(summary.passed_over)
     others += f", {_count(summary.dropped, 'row')} of deleted files dropped" * bool(summary.dropped)
     others += f", old rows kept for {_count(summary.unreadable, 'unreadable file')}" * bool(

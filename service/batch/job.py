@@ -14,9 +14,9 @@ import pyarrow as pa
 from cnnreg.errors import CnnregError, ConflictError, InputError, UnavailableError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.batch import units
-from cnnreg.service.batch.ledger import FINISHED, FORMAT, RUNNING, Job, Part, Settings, Totals
+from cnnreg.service.batch.ledger import FINISHED, FORMAT, RUNNING, JobRecord, Part, ScoreSettings, Totals
 from cnnreg.service.batch.outputs import Output
-from cnnreg.service.batch.planning import Plan, Request, plan
+from cnnreg.service.batch.planning import JobPlan, ScoreRequest, plan
 from cnnreg.service.batch.processes import score_here
 from cnnreg.service.batch.progress import Progress, listed_ahead
 from cnnreg.service.batch.revision import Revision
@@ -34,7 +34,7 @@ ROWS_BEFORE_JUDGING = 100
 _SECONDS_BETWEEN_LOCK_CHECKS = 5.0
 
 
-class Summary(msgspec.Struct):
+class JobSummary(msgspec.Struct):
     output: str
     model: str
     tta: str
@@ -50,14 +50,14 @@ class Summary(msgspec.Struct):
 class Watcher:
     """Hears how a job goes. This one ignores it."""
 
-    def started(self, plan: Plan, devices: list[str]) -> None: ...
+    def started(self, plan: JobPlan, devices: list[str]) -> None: ...
 
     def advanced(self, progress: Progress) -> None: ...
 
     def remarked(self, message: str) -> None: ...
 
 
-def score(request: Request, registry: Registry, watcher: Watcher | None = None) -> Summary:
+def score(request: ScoreRequest, registry: Registry, watcher: Watcher | None = None) -> JobSummary:
     """Score the source into the output, or carry on doing so."""
     output, progress = Output(request.output), Progress()
     place = Location(request.source)
@@ -97,7 +97,7 @@ def score(request: Request, registry: Registry, watcher: Watcher | None = None) 
 
     settings, seconds = job.settings, time.monotonic() - progress.started
     totals = msgspec.structs.asdict(job.totals)
-    return Summary(
+    return JobSummary(
         output.name, settings.model, settings.tta, **totals, scored=progress.scored, seconds=seconds
     )
 
@@ -107,7 +107,7 @@ def _stop(files: Generator[object]) -> None:
         files.close()
 
 
-def _graphs(settings: Settings, versions: Sequence[Version], registry: Registry) -> dict[str, Path]:
+def _graphs(settings: ScoreSettings, versions: Sequence[Version], registry: Registry) -> dict[str, Path]:
     return {
         version.manifest.files[each.graph].sha256: registry.file(version, each.graph)
         for version in versions
@@ -119,8 +119,8 @@ def _graphs(settings: Settings, versions: Sequence[Version], registry: Registry)
 class _Run:
     """One attempt at scoring and joining."""
 
-    request: Request
-    job: Job
+    request: ScoreRequest
+    job: JobRecord
     config: WorkerConfig
     source: Source
     output: Output
@@ -130,7 +130,7 @@ class _Run:
     keys: list[str] = dataclasses.field(default_factory=list)  # of the units listed so far
     shard_sizes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the whole shards under way
 
-    def run(self, devices: list[str]) -> Job:
+    def run(self, devices: list[str]) -> JobRecord:
         """Score what the ledger lacks and join the parts. Returns the job, with its renames to publish."""
         try:
             with ExitStack() as stack:
@@ -216,7 +216,7 @@ class _Run:
             + "".join(f" ({row['source']!r}: {row['error']})" for row in rows[:1])
         )
 
-    def _join(self, revision: Revision | None) -> Job:
+    def _join(self, revision: Revision | None) -> JobRecord:
         parts, schema, stored = self.config.parts, self.config.schema, self.config.parts.by_unit()
         if not all(stored.get(key) and stored[key][-1].last for key in self.keys):
             raise UnavailableError(f"some parts have gone from {parts.folder}")

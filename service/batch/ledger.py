@@ -24,7 +24,7 @@ FORMAT = 2  # rows of format 1 lack `label`, `probability` and `unfamiliar`
 RUNNING, FINISHED = "job.json", "finished.json"
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class ScoreSettings(msgspec.Struct, frozen=True, kw_only=True):
     """Whatever shapes the rows. All rows of an output share them."""
 
     model: str  # exact, such as "resnet50:1+vgg16:2"
@@ -51,11 +51,11 @@ class Totals(msgspec.Struct):
     unreadable: int = 0
 
 
-class Job(msgspec.Struct, frozen=True, kw_only=True):
+class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     run: str  # keeps its parts from those of a job that it replaced, whose workers may linger
     reference: str  # as typed
-    settings: Settings
+    settings: ScoreSettings
     real_source: str | None = None  # without links or relative steps, to know it by another path
     # These two as they were when the first run began, since `tune` and `alias` change them.
     thresholds: dict[str, dict[str, float]] = {}  # by version
@@ -93,7 +93,7 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
-    def load(self, name: str) -> Job | None:
+    def load(self, name: str) -> JobRecord | None:
         path = f"{self.folder}/{name}"
         content = store_for(path).read(path)
         if content is None:
@@ -101,11 +101,11 @@ class Ledger:
         try:
             if msgspec.json.decode(content, type=_Numbered).format > FORMAT:
                 raise ConflictError(f"{path} was written by a newer cnnreg; upgrade to carry on")
-            return msgspec.json.decode(content, type=Job)
+            return msgspec.json.decode(content, type=JobRecord)
         except msgspec.DecodeError:
             raise IntegrityError(f"{path} is damaged; delete it to start again") from None
 
-    def save(self, name: str, job: Job) -> None:
+    def save(self, name: str, job: JobRecord) -> None:
         """Write a job's record under another name first, so that an upload cut short spares the last one."""
         store, path = store_for(self.folder), f"{self.folder}/{name}"
         store.write(f"{path}.new", msgspec.json.encode(job))
@@ -117,7 +117,7 @@ class Ledger:
     def clear_work(self) -> None:
         store_for(self.folder).remove_folder(f"{self.folder}/work")
 
-    def parts(self, job: Job) -> Parts:
+    def parts(self, job: JobRecord) -> Parts:
         return Parts(f"{self.folder}/work/{job.run}")
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from cnnreg.datasets.samples import as_text
 from cnnreg.errors import ConflictError, InputError, IntegrityError, UsageError
 from cnnreg.service.batch import formats
-from cnnreg.service.batch.ledger import Job, Ledger
+from cnnreg.service.batch.ledger import JobRecord, Ledger
 from cnnreg.service.batch.rows import upgraded
 from cnnreg.service.batch.storage import locate
 from cnnreg.service.batch.stores import store_for
@@ -70,11 +70,13 @@ class Output:
                     f"{path} is missing, or not as cnnreg wrote it; pass --overwrite instead"
                 ) from None
 
-    def adopt(self, job: Job, paths: Iterable[str]) -> dict[str, str]:
+    def adopt(self, job: JobRecord, paths: Iterable[str]) -> dict[str, str]:
         """The renames that make these Parquet files the parts of a folder."""
         return {self._within(path): f"part-{at:07}-{job.run}.parquet" for at, path in enumerate(paths)}
 
-    def join(self, job: Job, tables: Iterable[pa.Table], schema: pa.Schema, ranks: int) -> dict[str, str]:
+    def join(
+        self, job: JobRecord, tables: Iterable[pa.Table], schema: pa.Schema, ranks: int
+    ) -> dict[str, str]:
         groups, staged = _regroup(tables), self.ledger.parts(job).folder + "/joined"
         if self.is_folder:
             paths: list[str] = []

@@ -13,7 +13,7 @@ from cnnreg.datasets.samples import as_text
 from cnnreg.errors import CnnregError, ConflictError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.service.batch.ledger import FINISHED, RUNNING, Job, Settings
+from cnnreg.service.batch.ledger import FINISHED, RUNNING, JobRecord, ScoreSettings
 from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.sources import Location
 from cnnreg.service.batch.stores import store_for
@@ -26,7 +26,7 @@ _ROWS_COMPARED = 32  # to recognise a folder that has moved
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ScoreRequest:
     """The arguments of `cnnreg score`."""
 
     reference: str
@@ -52,13 +52,13 @@ class Request:
         return self.update or self.retry_errors
 
 
-class Plan(NamedTuple):
-    job: Job
+class JobPlan(NamedTuple):
+    job: JobRecord
     versions: Sequence[Version]  # with the job's thresholds
     resumed: bool = False
 
 
-def plan(request: Request, registry: Registry, source: Location, output: Output) -> Plan:
+def plan(request: ScoreRequest, registry: Registry, source: Location, output: Output) -> JobPlan:
     """Decide whether to start, resume or update the job. Only reads the ledger."""
     if request.overwrite and request.revises:
         raise UsageError("--overwrite starts again, so it can't go with --update or --retry-errors")
@@ -68,7 +68,7 @@ def plan(request: Request, registry: Registry, source: Location, output: Output)
     if running and (running.overwrite or not request.overwrite):
         versions, differences = _compare(request, registry, running, _is_same_source(source, running, output))
         if not differences:
-            return Plan(_with_flags(running, request), versions, resumed=True)
+            return JobPlan(_with_flags(running, request), versions, resumed=True)
         if not request.overwrite and (running.moves or output.ledger.parts(running).hold_rows()):
             raise _mismatch(f"the unfinished job for {output.name}", differences)
 
@@ -85,7 +85,7 @@ def plan(request: Request, registry: Registry, source: Location, output: Output)
         )
         if differences:
             raise _mismatch(output.name, differences)
-        return Plan(_new_job(request, finished.reference, finished.settings, versions, source), versions)
+        return JobPlan(_new_job(request, finished.reference, finished.settings, versions, source), versions)
 
     if not request.overwrite and output.holds_other_files():
         raise ConflictError(
@@ -93,13 +93,17 @@ def plan(request: Request, registry: Registry, source: Location, output: Output)
         )
     versions = Ensemble.resolve(request.reference, registry.route).versions
     job = _new_job(request, request.reference, _settings(request, versions), versions, source)
-    return Plan(msgspec.structs.replace(job, update=False, retry_errors=False), versions)
+    return JobPlan(msgspec.structs.replace(job, update=False, retry_errors=False), versions)
 
 
 def _new_job(
-    request: Request, reference: str, settings: Settings, versions: Sequence[Version], source: Location
-) -> Job:
-    return Job(
+    request: ScoreRequest,
+    reference: str,
+    settings: ScoreSettings,
+    versions: Sequence[Version],
+    source: Location,
+) -> JobRecord:
+    return JobRecord(
         run=uuid.uuid4().hex[:8],
         reference=reference,
         settings=settings,
@@ -112,7 +116,7 @@ def _new_job(
     )
 
 
-def _is_same_source(source: Location, job: Job, output: Output) -> bool:
+def _is_same_source(source: Location, job: JobRecord, output: Output) -> bool:
     """Whether the job's source is this one, by whatever path: relative, linked, mounted or moved."""
     name = job.settings.source
     if name == _source_name(source.name) or source.real == job.real_source:
@@ -137,7 +141,7 @@ def _source_name(typed: str) -> str:
     return as_text(typed).removeprefix("./").rstrip("/")
 
 
-def _with_settings(request: Request, settings: Settings) -> Request:
+def _with_settings(request: ScoreRequest, settings: ScoreSettings) -> ScoreRequest:
     """The request, with the output's settings in place of the options that it leaves out."""
     left_out = (name for name in _OPTIONS if not getattr(request, name))
     if request.tta not in (None, settings.tta):  # the scales belong to the other protocol
@@ -145,20 +149,20 @@ def _with_settings(request: Request, settings: Settings) -> Request:
     return replace(request, **{name: getattr(settings, name) for name in left_out})
 
 
-def _with_flags(job: Job, request: Request) -> Job:
+def _with_flags(job: JobRecord, request: ScoreRequest) -> JobRecord:
     if not (job.update or job.retry_errors):
         return job
     update, retry_errors = job.update or request.update, job.retry_errors or request.retry_errors
     return msgspec.structs.replace(job, update=update, retry_errors=retry_errors)
 
 
-def _settings(request: Request, versions: Sequence[Version]) -> Settings:
+def _settings(request: ScoreRequest, versions: Sequence[Version]) -> ScoreSettings:
     manifests = [version.manifest for version in versions]
     operation = Classify(request.tta, probabilities=request.probabilities, features=request.features)
     tta = operation.protocol_name(versions)
     for manifest in manifests:
         protocols.choose(tta, manifest, request.scales)
-    return Settings(
+    return ScoreSettings(
         model="+".join(map(str, versions)),
         graphs=tuple(manifest.files[CLASSIFIER].sha256 for manifest in manifests),
         source=_source_name(request.source),
@@ -173,7 +177,7 @@ def _settings(request: Request, versions: Sequence[Version]) -> Settings:
 
 
 def _compare(
-    request: Request, registry: Registry, job: Job, same_source: bool
+    request: ScoreRequest, registry: Registry, job: JobRecord, same_source: bool
 ) -> tuple[Sequence[Version], list[str]]:
     """The versions that the request means for this job, and the settings in which the two differ."""
     if request.reference == job.reference:

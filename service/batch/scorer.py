@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 from cnnreg.errors import InputError, UnavailableError
 from cnnreg.registry import Version
 from cnnreg.service.batch import rows
-from cnnreg.service.batch.ledger import Part, Parts, Settings
+from cnnreg.service.batch.ledger import Part, Parts, ScoreSettings
 from cnnreg.service.batch.reading import Place, Provenance, read
 from cnnreg.service.batch.storage import S3
 from cnnreg.service.batch.units import Unit
@@ -36,7 +36,7 @@ PART_ROWS, PART_BYTES = 8192, 8 * 2**20
 class WorkerConfig:
     """All that a worker is told. It needs no registry."""
 
-    settings: Settings
+    settings: ScoreSettings
     versions: Sequence[Version]
     graphs: Mapping[str, Path]  # by hash
     parts: Parts

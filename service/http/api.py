@@ -70,7 +70,7 @@ class MapRecord(Struct, kw_only=True):
     untrained: bool
 
 
-class Results[Result](Struct):
+class ResultList[Result](Struct):
     """One result for each image, in the order in which they were sent."""
 
     results: list[Result]
@@ -84,26 +84,26 @@ class Health(Struct):
     status: str
 
 
-async def classify(call: Call) -> Results[Record]:
+async def classify(call: Call) -> ResultList[Record]:
     """Give each image's best classes. A bad image has its reason in `error`, and the others are answered."""
     operation = Classify(call.query.tta, parse_scales(call.query.scales), call.query.top)
-    return Results([Classify.record(*each) for each in await _run(call, operation, await _images(call))])
+    return ResultList([Classify.record(*each) for each in await _run(call, operation, await _images(call))])
 
 
-async def embed(call: Call) -> Results[Embedding]:
+async def embed(call: Call) -> ResultList[Embedding]:
     """Give each image's features, for similarity search or a classifier of your own."""
     operation = Embed(call.query.tta, parse_scales(call.query.scales))
-    return Results([Embed.record(*each) for each in await _run(call, operation, await _images(call))])
+    return ResultList([Embed.record(*each) for each in await _run(call, operation, await _images(call))])
 
 
-async def locate(call: Call) -> Results[BoxRecord]:
+async def locate(call: Call) -> ResultList[BoxRecord]:
     """Find boxes around each image's objects."""
     selection = Selection(call.query.top, call.query.threshold).checked()
     operation = Locate(parse_scales(call.query.scales), selection)
-    return Results([Locate.record(*each) for each in await _run(call, operation, await _images(call))])
+    return ResultList([Locate.record(*each) for each in await _run(call, operation, await _images(call))])
 
 
-async def score_map(call: Call) -> Results[MapRecord]:
+async def score_map(call: Call) -> ResultList[MapRecord]:
     """Score classes at every position of one image."""
     if len((images := await _images(call)).files) != 1:
         raise UsageError(f"a score map takes one image, not {len(images.files)}")
@@ -111,7 +111,9 @@ async def score_map(call: Call) -> Results[MapRecord]:
     if isinstance(outcome, CnnregError):
         raise outcome
     fields: dict[str, Any] = asdict(outcome) | {"logits": outcome.logits.tolist()}
-    return Results([MapRecord(source=source, labels=[model.labels[at] for at in outcome.classes], **fields)])
+    return ResultList(
+        [MapRecord(source=source, labels=[model.labels[at] for at in outcome.classes], **fields)]
+    )
 
 
 async def list_models(call: Call) -> Models:
@@ -156,10 +158,10 @@ async def _run[Outcome](
 
 _MODEL = "/v1/models/{reference}"
 ENDPOINTS = (
-    Endpoint("POST", f"{_MODEL}/classify", "Classify", classify, Results[Record], ClassifyQuery, Images),
-    Endpoint("POST", f"{_MODEL}/embed", "Embed", embed, Results[Embedding], EmbedQuery, Images),
-    Endpoint("POST", f"{_MODEL}/locate", "Locate", locate, Results[BoxRecord], LocateQuery, Images),
-    Endpoint("POST", f"{_MODEL}/score-map", "ScoreMap", score_map, Results[MapRecord], MapQuery, Images),
+    Endpoint("POST", f"{_MODEL}/classify", "Classify", classify, ResultList[Record], ClassifyQuery, Images),
+    Endpoint("POST", f"{_MODEL}/embed", "Embed", embed, ResultList[Embedding], EmbedQuery, Images),
+    Endpoint("POST", f"{_MODEL}/locate", "Locate", locate, ResultList[BoxRecord], LocateQuery, Images),
+    Endpoint("POST", f"{_MODEL}/score-map", "ScoreMap", score_map, ResultList[MapRecord], MapQuery, Images),
     Endpoint("GET", _MODEL, "DescribeModel", describe_model, ModelDescription),
     Endpoint("GET", "/v1/models", "ListModels", list_models, Models),
     Endpoint("GET", "/health/live", "ServerLive", live, Health, access="probe"),

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from cnnreg.errors import NotFoundError
 from cnnreg.service.http import api, console, open_inference, openapi
 from cnnreg.service.http.bodies import BodyReader
-from cnnreg.service.http.endpoints import Call, Context, Endpoint, Responder
+from cnnreg.service.http.endpoints import Call, Context, Endpoint, EndpointApp
 from cnnreg.service.http.errors import WrongMethodError, error_response
 from cnnreg.service.http.sites import SiteGuard
 from cnnreg.service.requests.gateway import Gateway
@@ -41,7 +41,7 @@ def make_app(
         expose_headers=["retry-after", "inference-header-content-length", REQUEST_ID],
     )
     app = Starlette(
-        routes=[Route(each.path, Responder(each, context), methods=[each.method]) for each in endpoints],
+        routes=[Route(each.path, EndpointApp(each, context), methods=[each.method]) for each in endpoints],
         middleware=[cors] if http.origins else [],
         exception_handlers={HTTPException: _no_endpoint},
     )

@@ -16,7 +16,7 @@ IDLE_SECONDS = 75  # longer than load balancers' usual 60, so that they are the 
 _TLS_CLOSE_SECONDS = 2  # for a last answer to leave; an idle client never confirms the end of TLS
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.app_state = {"connection": self}
@@ -26,8 +26,8 @@ class Connection(HttpToolsProtocol):
         self._close_at = time.monotonic() + idle_seconds(FIRST_REQUEST_SECONDS)
 
     @staticmethod
-    def of(scope: Scope) -> Connection:
-        connection: Connection = scope["state"]["connection"]
+    def of(scope: Scope) -> HttpConnection:
+        connection: HttpConnection = scope["state"]["connection"]
         return connection
 
     def close_if_idle(self, now: float) -> None:

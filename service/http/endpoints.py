@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from cnnreg.errors import AccessError, CnnregError, UsageError, listing
 from cnnreg.service.http.bodies import BodyReader
-from cnnreg.service.http.connection import Connection
+from cnnreg.service.http.connection import HttpConnection
 from cnnreg.service.http.errors import error_response
 from cnnreg.service.http.sites import SiteGuard
 from cnnreg.service.requests.gateway import Gateway
@@ -68,14 +68,18 @@ class Endpoint:
     access: Literal["probe", "public", "credentials"] = "credentials"
 
 
-class Responder:
+class EndpointApp:
     """An endpoint as an ASGI application."""
 
     def __init__(self, endpoint: Endpoint, context: Context) -> None:
         self._endpoint, self._context = endpoint, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, call, connection = self._endpoint, Call(self._context, scope, receive), Connection.of(scope)
+        endpoint, call, connection = (
+            self._endpoint,
+            Call(self._context, scope, receive),
+            HttpConnection.of(scope),
+        )
         report = CallReport(endpoint.name, call.headers.get(_REQUEST_ID, b"").decode("latin-1"))
         connection.call = asyncio.current_task()
         try:
@@ -97,7 +101,7 @@ class Responder:
         response.raw_headers.append((_REQUEST_ID, report.id.encode("latin-1")))
         await response(scope, receive, send)
 
-    async def _admit(self, call: Call, connection: Connection) -> None:
+    async def _admit(self, call: Call, connection: HttpConnection) -> None:
         context, access = self._context, self._endpoint.access
         if access != "probe":
             context.sites.check(call.headers)

@@ -28,7 +28,7 @@ Json = dict[str, Any]
 Parameters = dict[str, bool | int | float | str]
 
 
-class Tensor(Struct, omit_defaults=True):
+class JsonTensor(Struct, omit_defaults=True):
     """Has either `data`, in which an input's BYTES are base64, or the parameter `binary_data_size`."""
 
     name: str
@@ -44,7 +44,7 @@ class RequestedOutput(Struct):
 
 
 class InferRequest(Struct):
-    inputs: list[Tensor]
+    inputs: list[JsonTensor]
     outputs: list[RequestedOutput] = []
     id: str = ""
     parameters: Parameters = {}
@@ -53,7 +53,7 @@ class InferRequest(Struct):
 class InferResponse(Struct, omit_defaults=True):
     model_name: str
     model_version: str
-    outputs: list[Tensor]
+    outputs: list[JsonTensor]
     id: str = ""
     parameters: Parameters = {}
 
@@ -181,9 +181,9 @@ def _fill(tensor: pb.InferTensor, data: list[Any]) -> None:
 def _response(request: InferRequest, answer: Answer) -> Response:
     usually_binary = request.parameters.get("binary_data_output", False)
     binary = {output.name: output.parameters.get("binary_data", usually_binary) for output in request.outputs}
-    outputs, raws = list[Tensor](), list[bytes]()
+    outputs, raws = list[JsonTensor](), list[bytes]()
     for name, values in answer.outputs.items():
-        outputs.append(output := Tensor(name, datatype(values.dtype.name), list(values.shape)))
+        outputs.append(output := JsonTensor(name, datatype(values.dtype.name), list(values.shape)))
         if binary.get(name, usually_binary):
             raws.append(raw := tensors.pack(name, values)[1])
             output.parameters = {"binary_data_size": len(raw)}

@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from cnnreg.addresses import Address
-from cnnreg.service.http.connection import IDLE_SECONDS, Connection
+from cnnreg.service.http.connection import IDLE_SECONDS, HttpConnection
 from cnnreg.service.requests.access import Security
 from cnnreg.service.rpc.connections import DRAIN_SECONDS, MAX_AGE_SECONDS, QUIET_SECONDS, bind, idle_seconds
 from cnnreg.service.rpc.settings import Settings
@@ -24,7 +24,7 @@ class HttpServer(uvicorn.Server):
         tls = _tls_context(settings.security)
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -63,7 +63,7 @@ class HttpServer(uvicorn.Server):
         if counter % _TICKS_A_SECOND == 0:
             now = time.monotonic()
             for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
+                assert isinstance(connection, HttpConnection)
                 connection.close_if_idle(now)
         return await super().on_tick(counter)
 

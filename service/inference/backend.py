@@ -46,7 +46,7 @@ class GraphRunner(BatchTarget, Protocol):
         """Cut each view from the source beside it, and return each output with a row for each view."""
 
 
-class Network(Protocol):
+class LoadedGraph(Protocol):
     """One graph on one device."""
 
     @property
@@ -90,4 +90,4 @@ class Backend(Protocol):
         Call it before any graph opens. `make_room` unloads an idle graph, and says whether there was one.
         """
 
-    def open(self, graph: GraphFile) -> Network: ...
+    def open(self, graph: GraphFile) -> LoadedGraph: ...

@@ -11,7 +11,7 @@ from cnnreg.errors import CnnregError
 from cnnreg.images.crashes import watched
 from cnnreg.images.memory import out_of_memory
 from cnnreg.service.inference import prepared
-from cnnreg.service.inference.backend import Capacity, GraphFile, GraphRunner, Network, Sources
+from cnnreg.service.inference.backend import Capacity, GraphFile, GraphRunner, LoadedGraph, Sources
 from cnnreg.service.inference.batches import DECODED, FILE, KIND, PIXELS, Array, ImageBatch, Mask
 from cnnreg.service.inference.preprocessing import Canvases
 from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
@@ -162,5 +162,5 @@ class CpuBackend:
     def limit_memory(self, limit: int | None, make_room: Callable[[], bool]) -> int:
         return limit or USUAL_GRAPH_BYTES
 
-    def open(self, graph: GraphFile) -> Network:
+    def open(self, graph: GraphFile) -> LoadedGraph:
         return CpuNetwork(graph, self._cores, for_load=self._for_load)

@@ -20,7 +20,14 @@ import numpy as np
 from cnnreg.errors import CnnregError, ConflictError
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import CLASSIFIER
-from cnnreg.service.inference.backend import Backend, Decoder, DeviceFaultError, GraphFile, Network, Sources
+from cnnreg.service.inference.backend import (
+    Backend,
+    Decoder,
+    DeviceFaultError,
+    GraphFile,
+    LoadedGraph,
+    Sources,
+)
 from cnnreg.service.inference.batcher import CLOSED, Batcher, BatchTarget, Turn, Work
 from cnnreg.service.inference.batches import DECODED, KIND, TENSOR, Array, ImageBatch, Results
 from cnnreg.service.inference.budget import Caller, PixelBudget
@@ -88,12 +95,12 @@ class Engine:
     def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.backend = backend
         self._observer = observer or Observer()
-        self._networks: WeakValueDictionary[str, Network] = WeakValueDictionary()
+        self._networks: WeakValueDictionary[str, LoadedGraph] = WeakValueDictionary()
         self._decoding = Batcher[_JobWork]("decode", backend.decode_threads, self._step)
         self._running = Batcher[_JobWork]("network", backend.network_threads, self._step)
         self._budget = PixelBudget(backend.capacity.pixels, self._decoding.wake)
 
-    def network(self, version: Version, graph: str, files: Files) -> Network:
+    def network(self, version: Version, graph: str, files: Files) -> LoadedGraph:
         """The loaded graph. It stays loaded for as long as anything refers to it."""
         digest = version.manifest.files[graph].sha256
         if (network := self._networks.get(digest)) is None:

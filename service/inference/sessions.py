@@ -19,12 +19,14 @@ def open_session(
     *,
     keep_memory: bool = False,
     entries: dict[str, str] | None = None,
+    options: Any = None,
 ) -> Any:
     """A session on exactly this provider: ONNX Runtime would otherwise fall back to the CPU in silence.
 
-    With `keep_memory` it is a little quicker, but holds on to the most that any batch has needed.
+    With `keep_memory` it is a little quicker, but holds on to the most that any batch has needed. Zero
+    `threads` means one for each core.
     """
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # errors reach us as exceptions
     options.enable_mem_pattern = options.enable_cpu_mem_arena = keep_memory

@@ -13,7 +13,7 @@ from cnnreg.limits import check_image_count
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import ORIGINAL
 from cnnreg.service.inference import views
-from cnnreg.service.inference.backend import Network, Sources
+from cnnreg.service.inference.backend import LoadedGraph, Sources
 from cnnreg.service.inference.batches import Array
 from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.gathering import Gathering
@@ -31,7 +31,7 @@ _NOT_FINITE = "the model's scores for this input are not finite"
 class _TensorRunner:
     """A view's source is a tensor. The view is its row TOP, or all of it if the runner isn't `by_row`."""
 
-    def __init__(self, network: Network, name: str, capacity: int, depth: int, *, by_row: bool) -> None:
+    def __init__(self, network: LoadedGraph, name: str, capacity: int, depth: int, *, by_row: bool) -> None:
         self._network, self._name, self._by_row = network, name, by_row
         self._capacity, self.depth = capacity if by_row else 1, depth
 

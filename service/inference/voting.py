@@ -10,7 +10,7 @@ from cnnreg.errors import CnnregError, UsageError
 from cnnreg.registry import Version
 from cnnreg.registry.manifest import CLASSIFIER, OFFSET
 from cnnreg.service.inference import prepared, schedules, views
-from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.backend import LoadedGraph
 from cnnreg.service.inference.batches import Array, Floats, Mask, Results
 from cnnreg.service.inference.engine import Engine, Files, graph_file
 from cnnreg.service.inference.jobs import ViewSet, by_size
@@ -33,7 +33,7 @@ _INTEGER_COST = 0.5  # of an INT8 multiply-add, where a float's is 1
 
 
 class LoadedPass:
-    def __init__(self, version: Version, each: Pass, network: Network, share: float) -> None:
+    def __init__(self, version: Version, each: Pass, network: LoadedGraph, share: float) -> None:
         self.model, self.views, self.network, sample = str(version), each.views, network, each.sample()
         self.runners = network.runners(each.input_sizes())
         self.activation = ACTIVATIONS[version.manifest.activation]

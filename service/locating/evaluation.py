@@ -14,7 +14,7 @@ from cnnreg.errors import CnnregError, InputError
 from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation.statistics import interval
 from cnnreg.service.locating.locator import Locator
-from cnnreg.service.locating.metrics import Trial, average_precisions
+from cnnreg.service.locating.metrics import ImageBoxes, average_precisions
 from cnnreg.service.locating.model import GUESSES, Selection
 
 Remark = Callable[[str], None]
@@ -85,7 +85,9 @@ def evaluate_boxes(
     )
 
 
-def try_on(locator: Locator, examples: Sequence[Example], remark: Remark = lambda _: None) -> list[Trial]:
+def try_on(
+    locator: Locator, examples: Sequence[Example], remark: Remark = lambda _: None
+) -> list[ImageBoxes]:
     """With no threshold, since average precision needs the faint boxes too."""
     outcomes = locator.outcomes((example.content() for example in examples), Selection(threshold=0))
     trials = []
@@ -97,5 +99,5 @@ def try_on(locator: Locator, examples: Sequence[Example], remark: Remark = lambd
         elif isinstance(outcome, CnnregError):
             raise outcome
         else:
-            trials.append(Trial(example.classes, example.boxes * (example.size * 2), outcome.boxes))
+            trials.append(ImageBoxes(example.classes, example.boxes * (example.size * 2), outcome.boxes))
     return trials

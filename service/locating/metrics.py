@@ -12,7 +12,7 @@ from cnnreg.service.locating.boxes import Reals, overlap
 MIN_OVERLAP = 0.5
 
 
-class Trial(NamedTuple):
+class ImageBoxes(NamedTuple):
     """One image's true objects, and the boxes found in it, best first."""
 
     classes: Sequence[int]
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
         return any(self.match(box) is not None for box in self.boxes[:guesses])
 
 
-def average_precisions(trials: Sequence[Trial]) -> dict[int, float]:
+def average_precisions(trials: Sequence[ImageBoxes]) -> dict[int, float]:
     """For each class that has true objects. An object's second box counts as a false one."""
     objects = Counter(label for trial in trials for label in trial.classes)
     verdicts = defaultdict(list)

@@ -8,7 +8,7 @@ import numpy as np
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Grid, Preprocessing
 from cnnreg.service.inference import views
-from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.backend import LoadedGraph
 from cnnreg.service.inference.batches import Array, Floats
 from cnnreg.service.inference.gathering import Gathering
 from cnnreg.service.inference.protocols import Pass
@@ -50,7 +50,7 @@ class Scanner:
     def __init__(
         self,
         name: str,
-        network: Network,
+        network: LoadedGraph,
         grids: Mapping[str, Grid],
         scales: Sequence[int],
         steps: Preprocessing,

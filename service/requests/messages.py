@@ -13,7 +13,7 @@ from cnnreg.service.inference.batches import ImageBatch
 from cnnreg.service.requests.arena import PackedImages
 from cnnreg.service.requests.ensemble import Ensemble
 from cnnreg.service.requests.operations import AnyOperation, Classify, ModelInfo
-from cnnreg.service.requests.traffic import Counts, Source
+from cnnreg.service.requests.traffic import Counts, VersionRole
 
 
 class Hello(NamedTuple):
@@ -38,7 +38,7 @@ class GetStatus(NamedTuple):
 
 class WorkerStatus(NamedTuple):
     device: DeviceStatus
-    traffic: dict[Source, Counts]
+    traffic: dict[VersionRole, Counts]
 
 
 class Load(NamedTuple):

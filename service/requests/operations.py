@@ -11,7 +11,7 @@ from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.records import BoxRecord, Embedding, Prediction, Record, ScoreMap
 from cnnreg.registry import Version
 from cnnreg.service.inference import protocols
-from cnnreg.service.inference.backend import Network
+from cnnreg.service.inference.backend import LoadedGraph
 from cnnreg.service.inference.batches import Array, Floats, ImageBatch
 from cnnreg.service.inference.engine import Engine, Files
 from cnnreg.service.inference.jobs import Reducer
@@ -33,7 +33,7 @@ class Model(Protocol):
     views: int  # that an image takes at least
 
     @property
-    def networks(self) -> Collection[Network]: ...
+    def networks(self) -> Collection[LoadedGraph]: ...
 
 
 class ModelInfo(NamedTuple):

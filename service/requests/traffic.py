@@ -28,7 +28,7 @@ _MAX_CHANGES = 10_000  # distinct pairs of classes; the rarer half is then forgo
 _PENDING_SCORES = 2048
 
 
-class Source(NamedTuple):
+class VersionRole(NamedTuple):
     """Whose answers are counted together."""
 
     model: str
@@ -86,7 +86,7 @@ class TrafficLog(Collector):
     """One worker's counts. Thread-safe."""
 
     def __init__(self) -> None:
-        self._counts = OrderedDict[Source, Counts]()
+        self._counts = OrderedDict[VersionRole, Counts]()
         self._pending: dict[tuple[Version, Role], list[tuple[Array, Array, Array | None]]] = {}
         self._pending_scores = 0
         self._lock = threading.Lock()
@@ -116,7 +116,7 @@ class TrafficLog(Collector):
             else:
                 counts.failed, counts.error = counts.failed + images, str(error)
 
-    def snapshot(self) -> dict[Source, Counts]:
+    def snapshot(self) -> dict[VersionRole, Counts]:
         with self._lock:
             self._count_pending()
             return {
@@ -176,7 +176,7 @@ class TrafficLog(Collector):
         self._pending, self._pending_scores = {}, 0
 
     def _counts_of(self, version: Version, role: Role, against: str = "") -> Counts:
-        source, labels = Source(str(version), role, against), version.manifest.labels
+        source, labels = VersionRole(str(version), role, against), version.manifest.labels
         if source not in self._counts:
             self._counts[source] = Counts(labels, np.zeros(len(labels), np.int64))
             if len(self._counts) > MAX_SOURCES:
@@ -185,10 +185,10 @@ class TrafficLog(Collector):
         return self._counts[source]
 
 
-def summarise(snapshots: Iterable[Mapping[Source, Counts]]) -> list[Traffic]:
+def summarise(snapshots: Iterable[Mapping[VersionRole, Counts]]) -> list[Traffic]:
     """The sum of several workers' counts, by name and number."""
 
-    def order(source: Source) -> tuple[object, ...]:
+    def order(source: VersionRole) -> tuple[object, ...]:
         name, _, number = source.model.partition(":")
         return name, int(number), source
 
@@ -203,7 +203,7 @@ def _added[Key](pairs: Iterable[tuple[Key, Counts]]) -> dict[Key, Counts]:
     return totals
 
 
-def _traffic(source: Source, counts: Counts) -> Traffic:
+def _traffic(source: VersionRole, counts: Counts) -> Traffic:
     labels, commonest = counts.labels, np.argsort(-counts.classes, kind="stable")[:MAX_LISTED_CLASSES]
     changes = counts.changes.most_common(MAX_LISTED_CHANGES)
     comparison = ShadowComparison(

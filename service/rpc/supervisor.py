@@ -20,7 +20,7 @@ from cnnreg.service.rpc.control import Stop, Unlink
 from cnnreg.service.rpc.memory import private_bytes
 from cnnreg.service.rpc.process import FRONTEND, WORKER, Child, Role, open_rendezvous
 from cnnreg.service.rpc.settings import CHECK_SECONDS, Settings
-from cnnreg.service.rpc.totals import Samples, Totals, added
+from cnnreg.service.rpc.totals import MetricTotals, Samples, added
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Supervisor:
         memory = Gauge("cnnreg_memory_bytes", "Private memory of front ends and workers", registry=registry)
         memory.set_function(self._memory)
         if settings.metrics:
-            registry.register(Totals(self._samples))
+            registry.register(MetricTotals(self._samples))
             start_http_server(settings.metrics.port, settings.metrics.host, registry)
 
     def start(self) -> list[str]:

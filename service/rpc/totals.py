@@ -35,7 +35,7 @@ def added(parts: Iterable[Samples]) -> Samples:
     return dict(total)
 
 
-class Totals(Collector):
+class MetricTotals(Collector):
     def __init__(self, gather: Callable[[], Iterable[Samples]]) -> None:
         self._gather = gather
 

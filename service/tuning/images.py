@@ -16,13 +16,13 @@ from cnnreg.service.inference.views import Ints
 Remark = Callable[[str], None]
 
 
-class Selection(NamedTuple):
+class TuningImages(NamedTuple):
     samples: list[Sample]  # in random order
     truth: Ints | None  # their classes, where the data has the version's
     unreadable: int
 
 
-def select(registry: Registry, version: Version, data: Path, limit: int, remark: Remark) -> Selection:
+def select(registry: Registry, version: Version, data: Path, limit: int, remark: Remark) -> TuningImages:
     """The same random images every time, each once. A version is too sure of those that it was trained on."""
     samples, truth = _listed(version, data, remark)
     seen, chosen, trained_on, unreadable = seen_by(registry, version), dict[int, int](), 0, 0
@@ -44,7 +44,7 @@ def select(registry: Registry, version: Version, data: Path, limit: int, remark:
     if trained_on:
         remark(f"Leaving out {trained_on} images that {version} was trained on")
     places = list(chosen.values())
-    return Selection(
+    return TuningImages(
         [samples[place] for place in places], None if truth is None else truth[places], unreadable
     )
 

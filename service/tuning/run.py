@@ -22,8 +22,8 @@ from cnnreg.service.inference.voting import VotingModel
 from cnnreg.service.requests.local import Loaded
 from cnnreg.service.requests.operations import Classify
 from cnnreg.service.tuning import fitting
-from cnnreg.service.tuning.images import Remark, Selection, select
-from cnnreg.service.tuning.traces import Answers, Traces, trace
+from cnnreg.service.tuning.images import Remark, TuningImages, select
+from cnnreg.service.tuning.traces import ReplayedAnswers, Traces, trace
 
 ALL = "all"
 # The others have some 150 views each, which takes a CPU hours to trace.
@@ -43,7 +43,7 @@ class Fit(msgspec.Struct, frozen=True):
     refitted: bool  # whether the check failed, so that its images were fitted to as well
 
 
-class Measurement(msgspec.Struct, frozen=True):
+class ProtocolMeasurement(msgspec.Struct, frozen=True):
     tta: str
     views: float  # for each image, on average
     work: float  # the same, in crops
@@ -71,7 +71,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     checked_images: int
     unreadable: int
     thresholds: dict[str, float]
-    protocols: list[Measurement]  # the quickest first
+    protocols: list[ProtocolMeasurement]  # the quickest first
     quickest: list[Choice]
 
 
@@ -137,11 +137,11 @@ class _Tuner:
     """It begins with `center`, which finds the images that can't be used."""
 
     def __init__(
-        self, engine: Engine, registry: Registry, version: Version, selection: Selection, remark: Remark
+        self, engine: Engine, registry: Registry, version: Version, selection: TuningImages, remark: Remark
     ) -> None:
         self._engine, self._files, self._version, self._remark = engine, registry.file, version, remark
         self._classes: dict[str, Ints] = {}
-        self.measurements: dict[str, Measurement] = {}
+        self.measurements: dict[str, ProtocolMeasurement] = {}
         classes, speed = self._run(self._load("center"), selection.samples)
         usable = classes >= 0
         self.samples = list(compress(selection.samples, usable))
@@ -152,7 +152,7 @@ class _Tuner:
         self._truth = None if selection.truth is None else selection.truth[usable]
         self.fitted = math.floor((1 - CHECK_SHARE) * len(self.samples))  # how many of the first
         ones = np.ones(len(self.samples), np.int64)
-        self._record("center", Answers(classes[usable], ones, 1.0 * ones), speed)
+        self._record("center", ReplayedAnswers(classes[usable], ones, 1.0 * ones), speed)
 
     def tune(self, name: str, agreement: float) -> None:
         loaded = self._load(name)
@@ -180,7 +180,7 @@ class _Tuner:
     def quickest(self, level: str, agreement: float) -> Choice:
         """A level's own adaptive form was fitted to it. Any other must show the agreement with confidence."""
 
-        def suffices(each: Measurement) -> bool:
+        def suffices(each: ProtocolMeasurement) -> bool:
             agreed = int((self._classes[each.tta] == self._classes[level]).sum())
             own = level in (each.tta, each.fit and each.fit.full)
             return own or fitting.lower_bound(agreed, len(self.samples)) >= agreement
@@ -213,11 +213,11 @@ class _Tuner:
             classes.append(-1 if isinstance(outcome, CnnregError) else outcome.classes[0])
         return np.array(classes, np.int64), len(samples) / (time.perf_counter() - started)
 
-    def _record(self, name: str, answers: Answers, speed: float, fit: Fit | None = None) -> None:
+    def _record(self, name: str, answers: ReplayedAnswers, speed: float, fit: Fit | None = None) -> None:
         top1 = None if self._truth is None else float((answers.classes == self._truth).mean())
         views, work = float(answers.views.mean()), float(answers.work.mean())
         self._classes[name] = answers.classes
-        self.measurements[name] = Measurement(name, views, work, speed, top1, fit)
+        self.measurements[name] = ProtocolMeasurement(name, views, work, speed, top1, fit)
 
 
 def _with_progress[Outcome](

@@ -16,7 +16,7 @@ from cnnreg.service.inference.voting import Voting, VotingModel
 from cnnreg.service.requests.local import Content, each_outcome
 
 
-class Answers(NamedTuple):
+class ReplayedAnswers(NamedTuple):
     """Each array has an entry for each image."""
 
     classes: Ints
@@ -39,12 +39,12 @@ class Traces(NamedTuple):
     def take(self, rows: Array | slice) -> Traces:
         return Traces._make(column[rows] for column in self)
 
-    def in_full(self) -> Answers:
-        return Answers(self.classes[:, -1], self.views[:, -1], self.work[:, -1])
+    def in_full(self) -> ReplayedAnswers:
+        return ReplayedAnswers(self.classes[:, -1], self.views[:, -1], self.work[:, -1])
 
-    def stopped(self, threshold: float) -> Answers:
+    def stopped(self, threshold: float) -> ReplayedAnswers:
         at = np.arange(len(self.limits)), (self.limits > threshold).argmax(axis=1)
-        return Answers(self.classes[at], self.views[at], self.work[at])
+        return ReplayedAnswers(self.classes[at], self.views[at], self.work[at])
 
     def safe_thresholds(self) -> Reals:
         """For each image, the least threshold from which on it keeps the full protocol's class."""

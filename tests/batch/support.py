@@ -13,7 +13,7 @@ import pytest
 
 from cnnreg.registry import Registry
 from cnnreg.service.batch import job
-from cnnreg.service.batch.planning import Request
+from cnnreg.service.batch.planning import ScoreRequest
 from tests.support import CNNREG, encode, picture
 
 
@@ -46,7 +46,7 @@ def tar(members, mode="w"):
 
 
 def score(source="photos", output="out.parquet", reference="tiny", watcher=None, **options):
-    request = Request(reference=reference, source=source, output=output, **{"device": "cpu", **options})
+    request = ScoreRequest(reference=reference, source=source, output=output, **{"device": "cpu", **options})
     return job.score(request, Registry(), watcher)
 
 

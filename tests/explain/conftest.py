@@ -3,7 +3,7 @@ import torch
 
 from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.networks import build
-from cnnreg.converters.training.plan import Job
+from cnnreg.converters.training.plan import TrainingRequest
 from cnnreg.converters.training.run import train
 from cnnreg.explain.windows import WindowClassifier
 from cnnreg.registry import Registry
@@ -38,7 +38,9 @@ def registry(folder, photos):
     register(registry, "residual", build(name, 2), catalogued=name, preprocessing=lookup(name).preprocessing)
     places = {"checkpoints": folder / "checkpoints", "keep_epochs": folder / "epochs"}
     overrides = {"epochs": 2, "hold_out": 0.3}
-    train(registry, Job(network="lenet", data=photos, name="taught", overrides=overrides, **places))
+    train(
+        registry, TrainingRequest(network="lenet", data=photos, name="taught", overrides=overrides, **places)
+    )
     return registry
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.preprocessing import Normalize
-from cnnreg.explain.deconvnet import Deconvnet, Unit
+from cnnreg.explain.deconvnet import Deconvnet, FeatureCell
 from cnnreg.explain.layers import find_layer
 from cnnreg.explain.strongest import patch
 
@@ -41,7 +41,7 @@ def test_a_case_worked_by_hand():
     image = [[3, 0, 0, 0, 0], [0, 0, 1, 5, 1], [0, 0, 0, 1, 0], [0, 2, 0, 1, 2], [0, 0, 0, 1, 1]]
     deconvnet = Deconvnet(network, find_layer(network, 5, "second"), torch.tensor([image]).float())
     assert deconvnet.maps.tolist() == [[[10]]]
-    assert deconvnet.project(Unit(0, 0, 0))[0].tolist() == [
+    assert deconvnet.project(FeatureCell(0, 0, 0))[0].tolist() == [
         [20, 0, 0, 0, 0],
         [0, -40, 0, 10, 0],
         [0, 0, 30, 0, -20],
@@ -104,7 +104,7 @@ def test_it_equals_the_papers_steps_and_stays_within_the_patch(name, layer_name)
             )
     image = torch.rand(3, 90, 101)
     deconvnet = Deconvnet(network, layer, image)
-    unit = Unit(*map(int, torch.unravel_index(deconvnet.maps.argmax(), deconvnet.maps.shape)))
+    unit = FeatureCell(*map(int, torch.unravel_index(deconvnet.maps.argmax(), deconvnet.maps.shape)))
     projection = deconvnet.project(unit)
 
     expected = as_in_the_paper(modules, network.preprocess(image[None]), unit)

@@ -16,7 +16,7 @@ import torch
 from cnnreg.converters.boxes import network as box_network
 from cnnreg.converters.boxes.run import BoxJob, train_boxes
 from cnnreg.converters.networks import lenet
-from cnnreg.converters.training.plan import Job
+from cnnreg.converters.training.plan import TrainingRequest
 from cnnreg.converters.training.run import train
 from cnnreg.registry import Registry
 from cnnreg.service.batch import scorer
@@ -83,11 +83,11 @@ def training():
 
     overrides = {"epochs": 2, "batch_size": 4, "rate": 0.01}
     settings = {"network": "lenet5", "data": Path("data"), "overrides": overrides, "device": "cpu"}
-    unbroken = train(Registry(), Job(**settings, checkpoints=Path("checkpoints")))
+    unbroken = train(Registry(), TrainingRequest(**settings, checkpoints=Path("checkpoints")))
     Path("curves.json").write_text(json.dumps(unbroken.manifest.details["training"]["curves"]))
     shutil.rmtree("registry")
     with contextlib.suppress(KeyboardInterrupt):
-        job = Job(**settings, checkpoints=Path("checkpoints"), keep_epochs=Path("epochs"))
+        job = TrainingRequest(**settings, checkpoints=Path("checkpoints"), keep_epochs=Path("epochs"))
         train(Registry(), job, stop_after_one_epoch)
     Path("epochs/epoch-000.safetensors").unlink()  # a third of the archive
 

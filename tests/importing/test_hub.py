@@ -16,7 +16,7 @@ from cnnreg import Classifier
 from cnnreg.converters.configs import transformers_preprocessing
 from cnnreg.converters.importing import Conventions, hub, import_folder, import_repository
 from cnnreg.converters.importing.conventions import settle
-from cnnreg.converters.importing.signature import FREE, Tensor
+from cnnreg.converters.importing.signature import FREE, TensorSpec
 from cnnreg.errors import CnnregError, InputError, UsageError
 from cnnreg.registry import Registry
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL
@@ -199,7 +199,9 @@ def test_the_error_names_the_extra(registry, vit, monkeypatch):
 def test_image_processors_are_read_to_the_pixel(kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
     stated = transformers_preprocessing(json.loads(processor.to_json_string()), "a config")
-    feed = settle(Tensor("x", "float32", (FREE, 3, FREE, FREE)), Conventions().over(stated), labelled=True)
+    feed = settle(
+        TensorSpec("x", "float32", (FREE, 3, FREE, FREE)), Conventions().over(stated), labelled=True
+    )
     for photo in (picture(501, 334), picture(299, 412)):
         ours = feed.prepare(centre_input(np.asarray(photo), feed.preprocessing)[None])
         np.testing.assert_allclose(ours, processor(photo, return_tensors="np")["pixel_values"], atol=1e-4)

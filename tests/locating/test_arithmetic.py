@@ -16,7 +16,7 @@ from cnnreg.service.inference.views import Size
 from cnnreg.service.locating.boxes import Found, overlap
 from cnnreg.service.locating.head import from_extents
 from cnnreg.service.locating.merging import merge, regressed_boxes, without_rivals
-from cnnreg.service.locating.metrics import Trial, average_precisions
+from cnnreg.service.locating.metrics import ImageBoxes, average_precisions
 from cnnreg.service.locating.scanning import Sheet
 
 A, B = (0, 0, 10, 10), (20, 20, 30, 30)
@@ -84,7 +84,9 @@ def test_only_the_hardest_background_cells_are_learnt_from():
 
 def trial(objects, found):
     truth = np.array([box for _, box in objects], float).reshape(-1, 4)
-    return Trial([label for label, _ in objects], truth, [Box(label, "", p, box) for label, p, box in found])
+    return ImageBoxes(
+        [label for label, _ in objects], truth, [Box(label, "", p, box) for label, p, box in found]
+    )
 
 
 def test_a_guess_needs_the_class_and_half_the_union():

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 from cnnreg.converters.quantization.graphs import quantize_graph
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.errors import ConflictError
 from tests.support import picture
 
@@ -109,7 +109,7 @@ def test_unfamiliarity_is_kept_and_computed_in_floats(tmp_path):
     model = onnx.load(save(body, tmp_path / "parent.onnx"))
     model.graph.output.append(onnx.helper.make_tensor_value_info("unfamiliarity", 1, ["n", 1]))
     onnx.save(model, tmp_path / "parent.onnx")
-    found = Graph(quantize_graph(tmp_path / "parent.onnx", [PIXELS[:64]])).run({"pixels": PIXELS[64:]})
+    found = CpuSession(quantize_graph(tmp_path / "parent.onnx", [PIXELS[:64]])).run({"pixels": PIXELS[64:]})
     [head] = (onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name == "head")
     expected = np.linalg.norm(found["features"] @ head.T @ head, axis=1, keepdims=True)
     np.testing.assert_allclose(found["unfamiliarity"], expected, rtol=1e-5)

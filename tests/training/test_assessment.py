@@ -13,11 +13,11 @@ from sklearn.metrics import recall_score
 from sklearn.preprocessing import normalize
 from torch import nn
 
-from cnnreg.converters.runtime import Graph
+from cnnreg.converters.runtime import CpuSession
 from cnnreg.converters.training.assessment import assign_folds, unbiased_answers
 from cnnreg.converters.training.calibration import fit_temperature
 from cnnreg.converters.training.examples import Examples
-from cnnreg.converters.training.features import Features
+from cnnreg.converters.training.features import FeatureSet
 from cnnreg.converters.training.frozen import fit_output
 from cnnreg.converters.training.recipes import frozen
 from cnnreg.converters.training.unfamiliarity import Detector, Distance, add_output, fit_threshold
@@ -33,7 +33,7 @@ def clusters(sizes, seed, apart=0.3):
     centres, mixing = 3 + apart * fixed.normal(size=(len(sizes), WIDTH)), fixed.normal(size=(4, WIDTH)) / 2
     classes = np.arange(len(sizes)).repeat(sizes)
     noise = random.normal(size=(len(classes), WIDTH)) + random.normal(size=(len(classes), 4)) @ mixing
-    return Features(torch.tensor(centres[classes] + noise).float(), torch.tensor(classes))
+    return FeatureSet(torch.tensor(centres[classes] + noise).float(), torch.tensor(classes))
 
 
 def test_balancing_brings_a_rare_class_level():
@@ -107,7 +107,9 @@ def unfamiliarity(detector, features, opset):
         graph (float[n, {WIDTH}] given) => (float[n, {WIDTH}] features) {{ features = Identity(given) }}""")
     add_output(model, detector)
     onnx.checker.check_model(model, full_check=True)
-    return Graph(model.SerializeToString()).run({"given": features.numpy()})["unfamiliarity"][:, 0], model
+    return CpuSession(model.SerializeToString()).run({"given": features.numpy()})["unfamiliarity"][
+        :, 0
+    ], model
 
 
 @pytest.mark.parametrize("opset", [13, 17, 21])

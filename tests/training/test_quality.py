@@ -13,8 +13,8 @@ from sklearn.metrics import log_loss
 from cnnreg.cli.main import cli
 from cnnreg.converters.convert import load_network, register_network
 from cnnreg.converters.quantization import quantize
-from cnnreg.converters.runtime import Graph
-from cnnreg.converters.training.plan import Job
+from cnnreg.converters.runtime import CpuSession
+from cnnreg.converters.training.plan import TrainingRequest
 from cnnreg.converters.training.run import train
 from cnnreg.errors import ConflictError
 from cnnreg.registry import Registry
@@ -39,7 +39,9 @@ def registry(place):
 
 
 def run(registry, place, data, **fields):
-    return train(registry, Job(data=data, device="cpu", checkpoints=place / "checkpoints", **fields))
+    return train(
+        registry, TrainingRequest(data=data, device="cpu", checkpoints=place / "checkpoints", **fields)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +77,7 @@ def test_evaluate_measures_the_flag(registry, lenet, fresh, tmp_path):
 def test_the_flag_outlasts_half_precision_and_quantizing(registry, place, lenet, fresh):
     pixels = np.stack([np.asarray(picture(32, 32, seed)) for seed in range(8)])
     graph = registry.file(lenet, CLASSIFIER)
-    exact = Graph(graph).run({"pixels": pixels})["unfamiliarity"]
+    exact = CpuSession(graph).run({"pixels": pixels})["unfamiliarity"]
     np.testing.assert_allclose(run_half_precision(graph, pixels)[-1], exact, atol=0.02)
     quantize(registry, str(lenet), place / "stripes", min_agreement=0)
     with Classifier("lenet5-int8", registry=registry, for_load=False) as classifier:

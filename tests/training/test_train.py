@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from cnnreg.converters.convert import load_network
 from cnnreg.converters.training import progress
 from cnnreg.converters.training.checkpoints import kept_epochs
-from cnnreg.converters.training.plan import Job
+from cnnreg.converters.training.plan import TrainingRequest
 from cnnreg.converters.training.recipes import Recipe
 from cnnreg.converters.training.run import train
 from cnnreg.errors import CnnregError, ConflictError, InputError, UsageError
@@ -32,7 +32,9 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 def run(registry, data, network="lenet5", remark=print, overrides=QUICK, **fields):
     return train(
-        registry, Job(network=network, data=data, overrides=overrides, device="cpu", **fields), remark
+        registry,
+        TrainingRequest(network=network, data=data, overrides=overrides, device="cpu", **fields),
+        remark,
     )
 
 
@@ -222,7 +224,9 @@ def test_two_processes_under_torchrun_learn_what_one_does(registry, stripes):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 def test_mixed_precision_on_a_gpu(registry, stripes):
     data, overrides = stripes(), {**QUICK, "epochs": 20, "mirror": False}
-    version = train(registry, Job(network="resnet20-cifar", data=data, overrides=overrides, device="cuda"))
+    version = train(
+        registry, TrainingRequest(network="resnet20-cifar", data=data, overrides=overrides, device="cuda")
+    )
     assert version.manifest.details["training"]["accuracy"] > 0.9
     assert evaluate(registry, str(version), data, device="cpu").results[0].top1 > 0.9
 

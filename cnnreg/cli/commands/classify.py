@@ -1,3 +1,5 @@
+"""`cnnreg classify`."""
+
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

@@ -261,14 +261,14 @@ def _report(
     **choices: Any,
 ) -> None:
     """Every kind that applies, on one self-contained page."""
-    from cnnreg.explain.report import Request, make_report
+    from cnnreg.explain.report import ReportRequest, make_report
     from cnnreg.pages import check_destination
 
     if output:
         check_destination(output)
     models, request = (
         _Models(location, references),
-        Request(photos=[*map(_open, images)], class_name=name, **choices),
+        ReportRequest(photos=[*map(_open, images)], class_name=name, **choices),
     )
     with models.classifier(device) as classifier:
         report = make_report(models.registry, classifier, request, _remark)

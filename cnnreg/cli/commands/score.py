@@ -56,11 +56,11 @@ def score(location: str | None, as_json: bool, **arguments: Any) -> None:
     from cnnreg.cli.models import open_registry_with
     from cnnreg.service.batch import job
     from cnnreg.service.batch.display import Display, summarize
-    from cnnreg.service.batch.planning import Request
+    from cnnreg.service.batch.planning import ScoreRequest
 
     if click.get_current_context().get_parameter_source("top") is ParameterSource.DEFAULT:
         del arguments["top"]
-    request = Request(**arguments)
+    request = ScoreRequest(**arguments)
     registry = open_registry_with(location, request.reference)
     with Display(sys.stderr) as display:
         summary = job.score(request, registry, display)

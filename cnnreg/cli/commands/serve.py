@@ -1,3 +1,5 @@
+"""`cnnreg serve`."""
+
 import re
 from dataclasses import replace
 from pathlib import Path

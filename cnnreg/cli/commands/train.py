@@ -137,12 +137,12 @@ def train(
             "give NETWORK and DATA, or DATA and --from REF, or --boxes FILE.csv --from REF"
         )
 
-    from cnnreg.converters.training.plan import Job
+    from cnnreg.converters.training.plan import TrainingRequest
     from cnnreg.converters.training.run import train
     from cnnreg.registry import Registry
 
     shorthands = {"epochs": epochs, "batch_size": batch_size, "rate": rate}
-    job = Job(
+    job = TrainingRequest(
         network=arguments[0] if len(arguments) == 2 else None,
         data=Path(arguments[-1]),
         name=name,

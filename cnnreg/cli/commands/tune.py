@@ -9,7 +9,7 @@ from cnnreg.cli.options import device_option, json_option, option, registry_opti
 from cnnreg.cli.output import SOME_RECORDS_FAILED, print_json, print_table, printable, remark
 
 if TYPE_CHECKING:
-    from cnnreg.service.tuning import Measurement, Tuning
+    from cnnreg.service.tuning import ProtocolMeasurement, Tuning
 
 
 def _parse_percentage(_context: click.Context, _option: click.Parameter, text: str) -> float:
@@ -104,7 +104,7 @@ def _print_tuning(result: Tuning) -> None:
     click.echo("\nAn adaptive protocol keeps the top class only, not the other ranks or the probabilities.")
 
 
-def _row(each: Measurement) -> list[str]:
+def _row(each: ProtocolMeasurement) -> list[str]:
     fit = each.fit
     fitted = (f"{fit.threshold:.3f}", f"{fit.agreement:.2%}", f"{fit.bound:.2%}") if fit else ("-",) * 3
     accuracy = [] if each.top1 is None else [f"{each.top1:.2%}"]

@@ -1,3 +1,5 @@
+"""`cnnreg ui`."""
+
 import click
 
 from cnnreg.addresses import Address

@@ -20,7 +20,7 @@ from cnnreg.service.requests.ensemble import one_model
 MAX_EVENTS = 200
 
 
-class Model(Struct):
+class ModelRow(Struct):
     """One name, in the list of all."""
 
     name: str
@@ -45,7 +45,7 @@ class Details(Struct):
     has_prod: bool  # whether the name has that alias, as far as this server shows
 
 
-async def models(call: Call) -> list[Model]:
+async def models(call: Call) -> list[ModelRow]:
     changes = await asyncio.to_thread(history.last_changes, call.context.settings.registry)
     by_name = groupby(await _served(call), lambda each: each.name)
     return [_model(list(versions), changes.get(name)) for name, versions in by_name]
@@ -76,10 +76,10 @@ async def version(call: Call) -> Details:
     )
 
 
-def _model(versions: list[Summary], changed: datetime | None) -> Model:
+def _model(versions: list[Summary], changed: datetime | None) -> ModelRow:
     usual = max(versions, key=lambda each: (DEFAULT_ALIAS in each.aliases, each.trained, each.number))
     aliased = [each for each in versions if each.aliases or each.canaries or each.shadows]
-    return Model(usual.name, [each.number for each in versions], usual, aliased, changed or usual.created)
+    return ModelRow(usual.name, [each.number for each in versions], usual, aliased, changed or usual.created)
 
 
 async def _served(call: Call, name: str | None = None) -> list[Summary]:

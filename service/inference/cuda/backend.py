@@ -7,7 +7,7 @@ import cupy as cp
 import onnxruntime as ort
 
 from cnnreg.errors import ConflictError
-from cnnreg.service.inference.backend import Capacity, Decoder, GraphFile, Network
+from cnnreg.service.inference.backend import Capacity, Decoder, GraphFile, LoadedGraph
 from cnnreg.service.inference.cpu import Cores, pillow_decoders
 from cnnreg.service.inference.cuda.decoding import Codecs, JpegDecoder, UploadingDecoder
 from cnnreg.service.inference.cuda.gpu import Gpu
@@ -45,7 +45,7 @@ class CudaBackend:
         memory.limit, memory.make_room = limit or memory.limit, make_room
         return memory.limit // 2
 
-    def open(self, graph: GraphFile) -> Network:
+    def open(self, graph: GraphFile) -> LoadedGraph:
         if graph.integer:
             raise ConflictError("an INT8 version runs only on CPUs; use its parent, or pass --device cpu")
         return CudaNetwork(self._gpu, graph)
