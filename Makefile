@@ -15,7 +15,7 @@ test: lint
 # Against real PostgreSQL, S3, Ray and other projects' clients.
 test-integration: .venv/installed
 	bash tests/integration/install.sh
-	$(BIN)/pytest -m 'integration and not slow'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'
 
 test-slow: .venv/installed
 	bash tests/integration/install.sh

@@ -46,6 +46,7 @@ def test_the_reference_answers(shared_data, published, client, device, network, 
     assert gap <= most
 
 
+@pytest.mark.slow
 def test_vgg16_is_the_same_network_in_convolutional_form(published, client, tolerance, tmp_path):
     cnnreg("pull", "vgg16", tmp_path, "--registry", published("vgg16"))
     crop = np.asarray(tv.center_crop(CAT, 224))
