@@ -79,13 +79,14 @@ def run_half_precision(graph, pixels):
     """The outputs of a graph's form for a GPU, on pixels normalised as its metadata says."""
     import onnxruntime
 
-    from cnnreg.service.inference.prepared import NORMALIZATION
+    from cnnreg.service.inference.prepared import NORMALIZATION, SOFTMAX
     from cnnreg.service.inference.rewriting.half import to_half_precision
 
     session = onnxruntime.InferenceSession(to_half_precision(graph), providers=["CPUExecutionProvider"])
     gain, bias = json.loads(session.get_modelmeta().custom_metadata_map[NORMALIZATION])
     return session.run(
-        None, {session.get_inputs()[0].name: (pixels * np.array(gain) + bias).astype(np.float16)}
+        [each.name for each in session.get_outputs() if each.name != SOFTMAX],
+        {session.get_inputs()[0].name: (pixels * np.array(gain) + bias).astype(np.float16)},
     )
 
 

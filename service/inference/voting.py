@@ -16,7 +16,7 @@ from cnnreg.service.inference.engine import Engine, Files, graph_file
 from cnnreg.service.inference.jobs import ViewSet, by_size
 from cnnreg.service.inference.protocols import Pass, Protocol
 from cnnreg.service.inference.schedules import Reals, Schedule, Votes
-from cnnreg.service.inference.scores import ACTIVATIONS, NOT_FINITE, NotFiniteError, best_classes
+from cnnreg.service.inference.scores import ACTIVATIONS, NOT_FINITE, NotFiniteError, best_classes, softmax
 from cnnreg.service.inference.views import (
     CANVAS,
     COLUMNS,
@@ -38,6 +38,9 @@ class LoadedPass:
         self.runners = network.runners(each.input_sizes())
         self.activation = ACTIVATIONS[version.manifest.activation]
         self.output = "score_map" if each.graph == OFFSET else "logits"
+        # Only for crops, since a whole image's tiles are averaged before the softmax.
+        if each.graph == CLASSIFIER and self.activation is softmax and prepared.SOFTMAX in network.outputs:
+            self.output, self.activation = prepared.SOFTMAX, lambda probabilities, _: probabilities
         self.detects_unfamiliar = "unfamiliarity" in network.outputs
         self.share, self.votes, self.weight = share, sample.shape[1], share / sample.shape[1]
         self.costs = schedules.areas(sample) / np.prod(version.manifest.preprocessing.crop_size)  # in crops
@@ -122,9 +125,8 @@ class Voting:
         self._sums: dict[str, Floats] = {}
         self._apart = bool(self.schedule) and len(self._passes) > 1
         detects = any(each.detects_unfamiliar for each in self._passes)
-        self._unfamiliarity = (
-            np.zeros(len(sizes)) if detects else None
-        )  # the sum of each view's excess over 1
+        # The sum of each view's excess over 1.
+        self._unfamiliarity = np.zeros(len(sizes)) if detects else None
         self._tiles: dict[tuple[int, int, int], list[list[Array]]] = {}  # by pass, image and vote
 
     def views(self, rows: Ints) -> Iterator[ViewSet]:

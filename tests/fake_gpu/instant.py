@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from cnnreg.service.inference.prepared import SOFTMAX
+from cnnreg.service.inference.scores import softmax
 from tests.fake_gpu import libraries
 
 COMPUTES = False
@@ -17,10 +19,10 @@ def synchronize():
 
 
 @cache
-def _logits(classes):
+def _output(name, classes):
     logits = _random.normal(0, 1, (_ROWS, classes)).astype(np.float32)
     logits[_random.random(_ROWS) < SURE, 0] = 20
-    return logits
+    return softmax(logits, 1) if name == SOFTMAX else logits
 
 
 def _run(session, outputs, inputs):
@@ -29,7 +31,7 @@ def _run(session, outputs, inputs):
         _random.integers(_ROWS - rows),
         {each.name: each.shape[1] for each in session.get_outputs()},
     )
-    return [_logits(widths[name])[first : first + rows] for name in outputs]
+    return [_output(name, widths[name])[first : first + rows] for name in outputs]
 
 
 libraries.skip_decoding()

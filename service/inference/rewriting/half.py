@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from cnnreg.service.inference.prepared import NORMALIZATION
+from cnnreg.service.inference.prepared import NORMALIZATION, SOFTMAX
 
 # From the next on, ONNX Runtime's CUDA provider lacks operators as common as MaxPool.
 _NEWEST_OPSET = 21
@@ -17,7 +17,10 @@ _TO_PLANES = [0, 3, 1, 2]
 
 
 def to_half_precision(graph: Path) -> bytes:
-    """The outputs keep their types. The metadata has the gain and bias for each channel of the input."""
+    """Convert a graph. Its outputs keep their types, and gain the softmax of `logits`.
+
+    The metadata has the gain and bias for each channel of the input.
+    """
     model = onnx.load_model_from_string(graph.read_bytes())
     if any(each.domain in ("", "ai.onnx") and each.version > _NEWEST_OPSET for each in model.opset_import):
         with suppress(RuntimeError, onnx.version_converter.ConvertError):  # it has an operator that is new
@@ -32,6 +35,7 @@ def to_half_precision(graph: Path) -> bytes:
         # The converter retypes the result of a cast to float, but not the cast itself.
         if node.op_type == "Cast" and types.get(node.output[0]) == TensorProto.FLOAT16:
             next(each for each in node.attribute if each.name == "to").i = TensorProto.FLOAT16
+    _add_softmax(model.graph)
     model.metadata_props.add(key=NORMALIZATION, value=json.dumps(normalization))
     return model.SerializeToString()  # type: ignore[no-any-return]
 
@@ -67,6 +71,13 @@ def _take_off_normalization(graph: onnx.GraphProto) -> list[list[float]]:
         1, helper.make_node("Transpose", [f"{pixels.name}.cast"], [value], "input.order", perm=order)
     )
     return [gain.tolist(), bias.tolist()]
+
+
+def _add_softmax(graph: onnx.GraphProto) -> None:
+    """On the host, it would take more CPU than all else that a view needs."""
+    for logits in [each for each in graph.output if each.name == "logits"]:  # a backbone has none
+        graph.node.append(helper.make_node("Softmax", [logits.name], [SOFTMAX], SOFTMAX, axis=1))
+        graph.output.append(helper.make_value_info(SOFTMAX, logits.type))
 
 
 def _pool_before_relu(graph: onnx.GraphProto) -> None:
