@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 import numpy as np
@@ -13,17 +14,26 @@ from cnnreg.errors import listing
 from cnnreg.registry import Registry, Version
 from cnnreg.service.evaluation.measuring import BASELINE
 from cnnreg.service.evaluation.metrics import FEW_IMAGES, balanced_accuracy
-from cnnreg.service.evaluation.statistics import Interval, binomial_tail, difference_interval, p_value
-from cnnreg.service.evaluation.trials import Method, Trial, run_trial
+from cnnreg.service.evaluation.statistics import (
+    Interval,
+    balanced_noise,
+    binomial_tail,
+    difference_interval,
+    p_value,
+)
+from cnnreg.service.evaluation.trials import Answers, Method, Trial, run_trial
 
 # How often chance alone may make any one of the classes look lost. A wrong refusal costs a second look, and
 # a wrong promotion costs a class, so this is laxer than the usual 0.05.
 FALSE_ALARM_RATE = 0.1
 PROOF_OF_A_CLASS = 3  # right answers; to go from so many to none is a loss, however much else has changed
-TOLERATED_LOSS = 0.02  # in top-1 accuracy; data that can't rule out a greater one is too small to tell
+MANY_CLASSES = 50  # among more, chance alone takes a few right answers from some class or other
+TOLERATED_LOSS = 0.02  # in accuracy; data that can't rule out a greater one is too small to tell
 
 
 class ClassChange(msgspec.Struct, frozen=True, kw_only=True):
+    """Both versions' answers to one class's images."""
+
     label: str
     images: int
     current_right: int
@@ -31,6 +41,10 @@ class ClassChange(msgspec.Struct, frozen=True, kw_only=True):
     fixed: int
     broke: int
     lost: bool
+
+    @property
+    def recall_gain(self) -> float:
+        return (self.fixed - self.broke) / self.images
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,9 +72,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
     def worst(self, most: int) -> list[ClassChange]:
         """The lost classes, and then the others from the greatest fall in recall."""
-        return sorted(self.classes, key=lambda c: (not c.lost, (c.fixed - c.broke) / c.images, -c.images))[
-            :most
-        ]
+        return sorted(self.classes, key=lambda c: (not c.lost, c.recall_gain, -c.images))[:most]
 
 
 @dataclass(frozen=True)
@@ -105,33 +117,13 @@ def pair(
 
 
 def decide(pairing: Pairing) -> Comparison:
-    """The candidate passes if it is right at least as often, and has lost no class."""
-    trial, labels = pairing.trial, pairing.current.manifest.labels
+    """The candidate passes if it is right as often, is not clearly worse by class, and has lost no class."""
+    trial, count = pairing.trial, len(pairing.trial.samples)
     before, after = trial.answers
-    fixes, breaks = after.changes_from(before)
-    count, fixed, broke = len(trial.samples), int(fixes.sum()), int(breaks.sum())
-    images, right, fixed_in, broke_in = (
-        np.bincount(before.truth[rows], minlength=len(labels)).tolist()
-        for rows in (slice(None), before.right(), fixes, breaks)
-    )
-    answerable, known = sum(right) + fixed, sum(map(bool, right))
-    classes = []
-    for label, size, had, gained, missed in zip(labels, images, right, fixed_in, broke_in, strict=True):
-        # Among the other classes' images that either version gets right, by Laplace's rule of succession.
-        usual_breakage = (broke - missed + 1) / (answerable - had - gained + 2)
-        has = had + gained - missed
-        change = ClassChange(
-            label=label,
-            images=size,
-            current_right=had,
-            candidate_right=has,
-            fixed=gained,
-            broke=missed,
-            lost=_is_lost(had, has, usual_breakage, known),
-        )
-        classes.append(change)
-
-    refusal, gain = _refusal(pairing, classes, fixed - broke), difference_interval(fixed, broke, count)
+    classes = list(_class_changes(before, after, pairing.current.manifest.labels))
+    measured = [each for each in classes if each.images]
+    fixed, broke = sum(each.fixed for each in measured), sum(each.broke for each in measured)
+    refusal, gain = _refusal(pairing, measured), difference_interval(fixed, broke, count)
     return Comparison(
         candidate=str(pairing.candidate),
         current=str(pairing.current),
@@ -151,28 +143,69 @@ def decide(pairing: Pairing) -> Comparison:
         passed=refusal is None,
         refusal=refusal,
         warnings=list(_warnings(classes, gain, count)),
-        classes=[each for each in classes if each.images],
+        classes=measured,
     )
+
+
+def _class_changes(before: Answers, after: Answers, labels: Sequence[str]) -> Iterator[ClassChange]:
+    images, right, fixes, breaks = (
+        np.bincount(before.truth[rows], minlength=len(labels)).tolist()
+        for rows in (slice(None), before.right(), *after.changes_from(before))
+    )
+    answerable, all_broke, known = sum(right) + sum(fixes), sum(breaks), sum(map(bool, right))
+    for label, size, had, fixed, broke in zip(labels, images, right, fixes, breaks, strict=True):
+        # Among the other classes' images that either version gets right, by Laplace's rule of succession.
+        usual_breakage = (all_broke - broke + 1) / (answerable - had - fixed + 2)
+        has = had + fixed - broke
+        yield ClassChange(
+            label=label,
+            images=size,
+            current_right=had,
+            candidate_right=has,
+            fixed=fixed,
+            broke=broke,
+            lost=_is_lost(had, has, usual_breakage, known),
+        )
 
 
 def _is_lost(had: int, has: int, usual_breakage: float, classes: int) -> bool:
     """Whether a class's right answers fell by half or more, and by more than chance explains."""
     if not had or 2 * has > had:
         return False
-    vanished = has == 0 and had >= PROOF_OF_A_CLASS
+    vanished = has == 0 and had >= PROOF_OF_A_CLASS and classes <= MANY_CLASSES
     return vanished or binomial_tail(had - has, had, usual_breakage) <= FALSE_ALARM_RATE / classes
 
 
-def _refusal(pairing: Pairing, classes: Sequence[ClassChange], gain: int) -> str | None:
-    lost = [
-        f"{each.label!r} ({each.candidate_right} of {each.images} right, down from {each.current_right})"
-        for each in classes
-        if each.lost
-    ]
-    reasons = [f"is worse than {pairing.current}"] * (gain < 0)
-    if lost:
-        reasons.append(f"has lost the class{'es' * (len(lost) > 1)} {listing(lost, 3)}")
-    return f"{pairing.candidate} {' and '.join(reasons)} on {pairing.data}" if reasons else None
+def _refusal(pairing: Pairing, classes: Sequence[ClassChange]) -> str | None:
+    """Why the candidate may not replace the current version, going by the classes that have images."""
+    fixed, broke, images = zip(*((each.fixed, each.broke, each.images) for each in classes), strict=True)
+    top1_gain = (sum(fixed) - sum(broke)) / sum(images)
+    balanced_gain = fmean(each.recall_gain for each in classes)
+    by_gain, current = sorted(classes, key=lambda each: each.recall_gain), pairing.current
+    subject = f"on {pairing.data}, {pairing.candidate}"
+    worse = [f"is worse than {current}"] * (top1_gain < 0)
+    if lost := [_recognised(each) for each in classes if each.lost]:
+        reasons = [*worse, f"has lost the class{'es' * (len(lost) > 1)} {listing(lost, 3)}"]
+        return f"{subject} {' and '.join(reasons)}"
+    if top1_gain < 0 and balanced_gain > TOLERATED_LOSS:
+        return (
+            f"{subject} is {-100 * top1_gain:.1f} points worse than {current} in top-1, but "
+            f"{100 * balanced_gain:.1f} better in balanced accuracy, as in {_recognised(by_gain[-1])}; "
+            "if you want that trade, move the alias without --gate"
+        )
+    if worse:
+        return f"{subject} {worse[0]}"
+    if -balanced_gain > max(TOLERATED_LOSS, balanced_noise(fixed, broke, images)):
+        return (
+            f"{subject} is {-100 * balanced_gain:.1f} points worse than {current} in balanced accuracy, "
+            f"as in {_recognised(by_gain[0])}"
+        )
+    return None
+
+
+def _recognised(each: ClassChange) -> str:
+    way = "up" if each.recall_gain > 0 else "down"
+    return f"{each.label!r} ({each.candidate_right} of {each.images} right, {way} from {each.current_right})"
 
 
 def _warnings(classes: Sequence[ClassChange], gain: Interval, count: int) -> Iterator[str]:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from cnnreg.datasets import Sample
+from cnnreg.datasets.classes import class_key
 from cnnreg.pages import figure_uri, thumbnail_uri, write_page
 from cnnreg.service.evaluation.gate import Comparison, Pairing
 from cnnreg.service.evaluation.measuring import Evaluation, Result
@@ -71,7 +72,7 @@ def write_comparison(pairing: Pairing, comparison: Comparison, path: Path) -> No
     before, after = pairing.trial.answers
     models = [(before, pairing.current.manifest.labels), (after, pairing.candidate.manifest.labels)]
     fixed, broke = after.changes_from(before)
-    old, new = (np.array(labels)[answers.guesses[:, 0]] for answers, labels in models)
+    old, new = (np.array([*map(class_key, labels)])[answers.guesses[:, 0]] for answers, labels in models)
     both_wrong = ~before.right() & ~after.right() & (old != new)
     kinds = {"Broke": broke, "Fixed": fixed, "Wrong in different ways": both_wrong}
     write_page(

@@ -37,6 +37,15 @@ def difference_interval(fixed: int, broke: int, count: int) -> Interval:
     return max(-1.0, (gain - reach) / total), min(1.0, (gain + reach) / total)
 
 
+def balanced_noise(fixed: Sequence[int], broke: Sequence[int], counts: Sequence[int]) -> float:
+    """The change in balanced accuracy that equally good methods stay within 95% of the time.
+
+    As in McNemar's test, each changed answer might as well have gone the other way. The counts are by class.
+    """
+    variance = math.fsum((up + down) / count**2 for up, down, count in zip(fixed, broke, counts, strict=True))
+    return _Z * math.sqrt(variance) / len(counts)
+
+
 def p_value(fixed: int, broke: int) -> float:
     """McNemar's exact test: the chance of so uneven a split, were both methods equally good."""
     return min(1.0, 2 * binomial_tail(max(fixed, broke), fixed + broke, 0.5))

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 from sklearn import metrics
+from sklearn.calibration import calibration_curve
 
 from cnnreg.cli.main import cli
 from cnnreg.converters.quantization import quantize
@@ -92,6 +93,22 @@ def test_figures_by_class_are_scikit_learns_on_classifys_records(registry, data)
         assert row.coverage == np.mean([top.probability >= row.threshold for top in tops])
 
 
+def test_top_5_and_the_calibration_error_are_scikit_learns(registry, data):
+    files = sorted(data.glob("*/*.png"))
+    with Classifier("tiny", registry=registry) as classifier:
+        scores = np.stack([each.probabilities for each in classifier.scores(map(Path.read_bytes, files))])
+    truth, classes = [LABELS.index(file.parent.name) for file in files], range(len(LABELS))
+    (result,) = evaluate(registry, "tiny", data).results
+    for k, found in [(1, result.top1), (5, result.top5)]:
+        assert found == pytest.approx(metrics.top_k_accuracy_score(truth, scores, k=k, labels=classes))
+    accuracy, stated = calibration_curve(
+        scores.argmax(1) == truth, scores.max(1), n_bins=15, strategy="uniform"
+    )
+    sizes = np.histogram(scores.max(1), 15, (0, 1))[0]
+    expected = np.average(np.abs(accuracy - stated), weights=sizes[sizes > 0])
+    assert result.calibration_error == pytest.approx(expected, abs=1e-5)
+
+
 def test_images_of_no_class_change_no_other_figure(registry, data, tmp_path):
     (before,), remarks = evaluate(registry, "tiny", data).results, []
     for seed, folder in enumerate([data / "_none", tmp_path / "others"], 100):
@@ -117,6 +134,13 @@ def test_compared_versions_may_order_their_classes_differently(registry, data):
     for each in compare(registry, other, current, data).classes:
         expected = [sum(file.parent.name == each.label for file in files) for files in (before, after)]
         assert [each.current_right, each.candidate_right] == expected
+
+
+def test_another_spelling_is_no_difference_in_the_report(registry, data, tmp_path):
+    register_tiny(registry, "loud", labels=[label.upper() for label in LABELS])
+    options = [data, "--registry", tmp_path / "registry", "--report", tmp_path / "page.html"]
+    CliRunner().invoke(cli, ["compare", "tiny", "loud", *map(str, options)], catch_exceptions=False)
+    assert "No differences" in Page(tmp_path / "page.html").text
 
 
 def test_images_that_the_model_fails_on_are_not_skipped(registry, data):
@@ -237,7 +261,7 @@ def test_compare_prints_its_verdict_shows_the_differences_and_changes_nothing(re
     options = [str(data), "--registry", str(tmp_path / "registry"), "--report", str(tmp_path / "page.html")]
     for first, second, gain in [(1, 2, len(after) - len(before)), (2, 1, len(before) - len(after))]:
         done = CliRunner().invoke(cli, ["compare", f"tiny:{first}", f"tiny:{second}", *options])
-        assert ("is worse than" in done.stdout) == (gain < 0)
+        assert ("worse than" in done.stdout) == (gain < 0)
         assert "too small to tell" in done.stderr
     shown = {attributes["alt"] for tag, attributes in Page(tmp_path / "page.html").tags if tag == "img"}
     assert shown >= {file.name for file in before ^ after} != set()

@@ -53,8 +53,36 @@ def test_a_worse_total_is_refused(gate):
     assert (found.passed, "is worse" in found.refusal, "lost" in found.refusal) == (False, True, False)
 
 
-def test_chance_among_many_tiny_classes_loses_none(gate):
-    found = gate(*np.random.default_rng(0).multinomial(1, [0.65, 0.1, 0.05, 0.2], 1000))
+def test_a_refused_trade_names_both_sides_and_the_way_out(gate):
+    found = gate((0, 5, 0, 1), *[(80, 2, 6, 12)] * 4)
+    assert found.refusal.endswith(
+        "is 2.7 points worse than tiny:1 in top-1, but 13.5 better in balanced accuracy, as in "
+        "'c0' (5 of 6 right, up from 0); if you want that trade, move the alias without --gate"
+    )
+
+
+@pytest.mark.parametrize(
+    "rows", [[(20, 0, 18, 2), (460, 40, 0, 0)], [*[(0, 0, 2, 8)] * 10, (70, 25, 0, 5)]], ids=["one", "many"]
+)
+def test_a_common_class_does_not_pay_for_the_fall_of_rare_ones(gate, rows):
+    found = gate(*rows)
+    assert found.candidate_top1 > found.current_top1
+    assert not any(each.lost for each in found.classes)
+    fall = found.current_balanced_accuracy - found.candidate_balanced_accuracy
+    assert f"{100 * fall:.1f} points worse than tiny:1 in balanced accuracy, as in 'c0'" in found.refusal
+
+
+@pytest.mark.parametrize("rare", [(4, 0, 1, 1), (950, 0, 30, 20)], ids=["chance", "slight"])
+def test_a_doubtful_or_slight_fall_in_balanced_accuracy_passes(gate, rare):
+    found = gate(rare, (9000, 100, 0, 900))
+    assert found.candidate_balanced_accuracy < found.current_balanced_accuracy
+    assert found.passed
+
+
+@pytest.mark.parametrize("images", [1, 3])
+def test_chance_among_many_tiny_classes_loses_none(gate, images):
+    rows = np.random.default_rng(0).multinomial(images, [0.55, 0.15, 0.1, 0.2], 1000)
+    found = gate((0, 0, images, 0), *rows)
     assert found.passed
     assert found.broke > 30
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom, binomtest
 
 from cnnreg.service.evaluation.statistics import (
+    balanced_noise,
     binomial_tail,
     difference_interval,
     interval,
@@ -45,6 +46,15 @@ def test_the_interval_of_balanced_accuracy_holds_the_truth_and_is_not_idly_wide(
     low, high = np.array([mean_interval(each.tolist(), sizes) for each in rights]).T
     assert ((low <= np.mean(recalls)) & (np.mean(recalls) <= high)).mean() > 0.93
     assert (high - low).mean() < 5.5 * (rights / sizes).mean(1).std()
+
+
+def test_equally_good_methods_stay_within_the_noise_of_balanced_accuracy():
+    sizes = np.array([300, 40, 25, 10])
+    draws = np.random.default_rng(0).multinomial(sizes, [0.1, 0.1, 0.8], (2000, len(sizes)))
+    within = [
+        abs(np.mean((up - down) / sizes)) <= balanced_noise(up, down, sizes) for up, down, _ in draws.mT
+    ]
+    assert 0.94 < np.mean(within) < 0.98
 
 
 @pytest.mark.parametrize("count", [20, 500])
