@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 from platformdirs import user_cache_path
 
+from cnnreg.datasets.expansion import ExpansionLimit
 from cnnreg.datasets.samples import Remark
 from cnnreg.datasets.webdataset import opened_tar
 from cnnreg.errors import InputError, first_line
@@ -42,9 +43,11 @@ def unpacked(archive: Path, remark: Remark) -> Path:
 
 def _extract(archive: Path, folder: Path) -> None:
     room = shutil.disk_usage(folder).free - _ROOM_LEFT
+    limit = ExpansionLimit(archive)
 
     def claim(size: int) -> None:
         nonlocal room
+        limit.claim(size + _BLOCK)
         room -= size + _BLOCK
         if room < 0:
             raise InputError(

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cnnreg.datasets.columns import CLASS_COLUMNS, Columns
+from cnnreg.datasets.expansion import ExpansionLimit
 from cnnreg.datasets.labels import told_apart
 from cnnreg.datasets.samples import Remark, Sample, Span
 from cnnreg.datasets.spool import Spool
@@ -115,12 +116,13 @@ def read_parquet(path: Path, spool: Spool, remark: Remark) -> list[Sample]:
 class _SpooledImages:
     def __init__(self, path: Path, spool: Spool) -> None:
         self._path, self._spool, self._spans = path, spool, list[Span]()
+        self._limit = ExpansionLimit(path)  # kept, so that a refused file is not spooled again for each row
 
     def span(self, row: int) -> Span:
         with self._spool.lock:
             if not self._spans:
                 with _opened(self._path) as table:
-                    self._spans = [self._spool.add(content) for _, content, _ in table.rows()]
+                    self._spans = [self._spool.add(content, self._limit) for _, content, _ in table.rows()]
         return self._spans[row]
 
 

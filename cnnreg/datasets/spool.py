@@ -4,6 +4,7 @@ import tempfile
 import threading
 import weakref
 
+from cnnreg.datasets.expansion import ExpansionLimit
 from cnnreg.datasets.samples import Span
 from cnnreg.errors import UnavailableError
 
@@ -16,8 +17,9 @@ class Spool:
         self.lock = threading.RLock()
         weakref.finalize(self, self._file.close)
 
-    def add(self, content: bytes) -> Span:
-        """The span is valid while the spool lives."""
+    def add(self, content: bytes, limit: ExpansionLimit) -> Span:
+        """Store an image, within the limit of the file that held it. The span lives as long as the spool."""
+        limit.claim(len(content))
         with self.lock:
             try:
                 self._file.write(content)

@@ -16,6 +16,7 @@ from typing import Self
 from braceexpand import braceexpand
 
 from cnnreg.datasets.columns import CLASS_COLUMNS, labels_in
+from cnnreg.datasets.expansion import ExpansionLimit
 from cnnreg.datasets.names import class_of, is_container, split_in
 from cnnreg.datasets.samples import Sample, Span, as_text
 from cnnreg.datasets.spool import Spool
@@ -89,13 +90,14 @@ def read_tar(path: Path, spool: Spool) -> list[Sample]:
     stated_splits: dict[str, str] = {}
     with opened_tar(path) as archive:
         in_place = type(archive.fileobj).__name__ == "BufferedReader"
+        limit = ExpansionLimit(path)
         for member in archive:
             key, extension = _key_and_extension(member.name)
             if is_junk(member.name) or not (content := member.isfile() and archive.extractfile(member)):
                 continue
             if is_image_name(member.name):
                 whole = Span(str(path), member.offset_data, member.size)
-                images[member.name] = whole if in_place else spool.add(content.read(MAX_BYTES + 1))
+                images[member.name] = whole if in_place else spool.add(content.read(MAX_BYTES + 1), limit)
             elif extension in labels:
                 label, split = _label_and_split(content.read(_LONGEST_LABEL_FILE), extension)
                 if label:

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
-from cnnreg.datasets import class_names, open_dataset, open_images
+from cnnreg.datasets import class_names, expansion, open_dataset, open_images
 from cnnreg.errors import InputError, NotFoundError, UsageError
 from tests.datasets.support import png, read, write
 
@@ -164,6 +164,26 @@ def test_an_archive_stays_inside_its_folder(tmp_path, cache):
     with pytest.raises(InputError, match="not safe to unpack"):
         open_dataset(tmp_path / "a.tar")
     assert not list(cache.rglob("*.png"))
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz", "shard.tar.gz", "a.parquet"])
+def test_a_small_file_that_unpacks_to_a_vast_one_is_refused(tmp_path, cache, monkeypatch, name):
+    monkeypatch.setattr(expansion, "ALWAYS_ALLOWED", 2**20)
+    images = {f"ant/{number}.png": png() + bytes(2**18) for number in range(8)}
+    if name == "a.parquet":
+        pq.write_table(
+            pa.table({"image": [*images.values()], "label": ["ant"] * 8}), tmp_path / name, compression="zstd"
+        )
+    else:
+        write(tmp_path / "in", **images, **({"ant/0.cls": "ant"} if "shard" in name else {}))
+        stem, _, suffix = name.partition(".")
+        shutil.make_archive(tmp_path / stem, "zip" if suffix == "zip" else "gztar", tmp_path / "in")
+    with pytest.raises(InputError, match="unpacks to over 100 times its size"):
+        open_dataset(tmp_path / name).train[0].read()
+    assert not list(cache.rglob("*.png"))
+
+    monkeypatch.setattr(expansion, "ALWAYS_ALLOWED", 2**22)
+    assert open_dataset(tmp_path / name).train[0].read() == images["ant/0.png"]
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
