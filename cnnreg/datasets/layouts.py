@@ -33,9 +33,13 @@ _SPARE = frozenset({"unlabeled", "unlabelled", "unknown", "pred", "predict", "pr
 
 
 class LayoutReader:
-    """Reads one data set into samples, with and without classes. No image is opened."""
+    """Reads one data set into samples, with and without classes. No image is opened.
 
-    def __init__(self, remark: Remark) -> None:
+    Without `name_classes`, numbered classes keep their numbers.
+    """
+
+    def __init__(self, remark: Remark, *, name_classes: bool = True) -> None:
+        self._name_classes = name_classes
         self._said, self._remark = set[str](), remark
         # Of tables that were passed over. The first is the cause if no classes are found.
         self.faults: list[InputError] = []
@@ -60,8 +64,11 @@ class LayoutReader:
         # One split's numbers must get the names that they have in the whole data set.
         home = first if first.is_dir() else first.parent
         for folder in [home, home / ".."][: 2 if is_container(home.resolve().name) else 1]:
-            samples = with_class_names(samples, folder, self._tables, self.remark)
+            samples = self._named(samples, folder)
         return samples
+
+    def _named(self, samples: list[Sample], folder: Path) -> list[Sample]:
+        return with_class_names(samples, folder, self._tables, self.remark) if self._name_classes else samples
 
     def _read_file(self, file: Path, alone: bool = True) -> list[Sample]:
         name = file.name.lower()
@@ -100,7 +107,7 @@ class LayoutReader:
             or read_array_folder(folder, self.remark)
             or self._read_with_tables(folder, in_split)
         )
-        return with_class_names(samples, folder, self._tables, self.remark)
+        return self._named(samples, folder)
 
     def _read_with_tables(self, folder: Path, in_split: bool) -> list[Sample]:
         """By the tables whose names promise classes or splits; else by folders; else by any other table."""

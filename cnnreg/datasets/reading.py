@@ -57,7 +57,8 @@ def labelled_samples(path: Path, remark: Remark = _ignore) -> list[Sample]:
 
 def open_images(path: Path, remark: Remark = _ignore) -> list[Sample]:
     """For work that needs no classes: a data set's training images, or else all its images."""
-    listed = LayoutReader(remark).read(_paths(path))  # with an image once for each of its classes
+    # It has an image once for each of its classes.
+    listed = LayoutReader(remark, name_classes=False).read(_paths(path))
     samples = list({(each.source, id(each.member)): each for each in listed}.values())
     if not samples:
         raise InputError(f"{path} holds no images")

@@ -376,6 +376,28 @@ def test_one_split_counts_its_classes_as_the_whole_does(tmp_path):
     assert "1 is 'ant'" in said
 
 
+@pytest.mark.parametrize(("other", "expected"), [(3, "a.png=ant b.png=bee"), (0, "a.png=bee b.png=cat")])
+@pytest.mark.parametrize("layout", ["train.csv", "train/labels.csv", "train/CLASS"])
+def test_a_table_given_alone_counts_its_classes_as_the_other_splits_do(tmp_path, other, expected, layout):
+    files = {"test.csv": "file,label\na.png,1\nb.png,2\n", "classes.txt": "ant\nbee\ncat\n"}
+    if layout.endswith(".csv"):
+        write(tmp_path, "c.png", "train/c.png", **{layout: f"file,label\nc.png,{other}\n"})
+    else:
+        write(tmp_path, f"train/{other}/c.png")
+    write(tmp_path, "a.png", "b.png", **files)
+    assert read(tmp_path / "test.csv", tmp_path)[0] == {"train": expected}
+
+
+def test_names_that_could_count_from_0_or_1_are_refused_until_they_are_numbered(tmp_path):
+    files = {"test.csv": "file,label\na.png,1\nb.png,2\n", "classes.txt": "ant\nbee\ncat\n"}
+    write(tmp_path, "a.png", "b.png", **files)
+    with pytest.raises(InputError, match=r"class 1 could be 'bee' or 'ant'.*classes\.txt counts from 0 or 1"):
+        open_dataset(tmp_path / "test.csv")
+    assert len(open_images(tmp_path / "test.csv")) == 2  # which needs no classes
+    write(tmp_path, **{"classes.txt": "1 ant\n2 bee\n3 cat\n"})
+    assert read(tmp_path / "test.csv", tmp_path)[0] == {"train": "a.png=ant b.png=bee"}
+
+
 def test_matlab_lists(tmp_path):
     write(tmp_path / "flowers", *(f"jpg/image_0000{n}.jpg" for n in range(1, 7)))
     savemat(tmp_path / "flowers/imagelabels.mat", {"labels": np.uint8([[77, 77, 1, 1, 77, 1]])})
