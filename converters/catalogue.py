@@ -1,5 +1,6 @@
 """The names and facts of the networks. Nothing here imports torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,8 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 OPTIONS = {"shortcut": ("A", "B", "C"), "stride-on": ("3x3", "1x1")}
+# An option of every network, with no default: the widths of layers added before its output, as "512,128".
+HIDDEN = "hidden"
 
 DataSet = Literal["imagenet", "cifar10", "mnist"]
 
@@ -38,6 +41,10 @@ class Entry:
     def options(self, chosen: Mapping[str, str] | None = None) -> dict[str, str]:
         """Every option that this network takes: as chosen, else its default."""
         for option, value in (chosen or {}).items():
+            if option == HIDDEN:
+                if not re.fullmatch(r"[1-9]\d{0,4}(,[1-9]\d{0,4}){0,7}", value):
+                    raise UsageError(f"--hidden takes layers' widths, such as 256 or 512,128, not {value!r}")
+                continue
             if option not in self.defaults:
                 takers = listing(entry.name for entry in CATALOGUE.values() if option in entry.defaults)
                 raise UsageError(f"{self.name} has no --{option}; the networks that do: {takers}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from PIL.Image import Resampling
 
 from cnnreg.converters.labels import class_names
 from cnnreg.converters.preprocessing import PreprocessingOptions, Size, pair
@@ -19,7 +20,6 @@ CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
 Settings = Mapping[str, Any]
 
 _TIMM_FITS = {"center": "crop", "squash": "squash", "border": "pad"}
-_PILLOW_BILINEAR = 2
 _CONVNEXT_SQUASHES_FROM = 384  # pixels
 
 
@@ -76,7 +76,7 @@ def timm_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions
             "resize": [math.floor(side / (settings.get("crop_pct") or 0.875)) for side in crop],
             "fit": fit,
             "fill": [round(255 * level) for level in (3 * mean)[:3]] if fit == "pad" else None,
-            "interpolation": "bilinear" if settings.get("interpolation") == "bilinear" else "bicubic",
+            "interpolation": settings.get("interpolation") or "bicubic",
             "size_rounding": "nearest" if fit == "pad" or crop[0] != crop[1] else "down",
         }
         return _options(stated, mean, std)
@@ -102,7 +102,7 @@ def transformers_preprocessing(settings: Settings, source: Path) -> Preprocessin
             "crop": pair(crop),
             "resize": pair(resize),
             "fit": "crop" if isinstance(resize, int) else "squash",
-            "interpolation": "bilinear" if settings.get("resample", 2) == _PILLOW_BILINEAR else "bicubic",
+            "interpolation": Resampling(settings.get("resample", Resampling.BILINEAR)).name.lower(),
             "offset_rounding": "down",
         }
         return _options(stated, mean, std)

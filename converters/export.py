@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from cnnreg.converters.catalogue import Entry, lookup
+from cnnreg.converters.catalogue import HIDDEN, Entry, lookup
 from cnnreg.converters.labels import imagenet_labels, imagenet_synsets, usual_labels
 from cnnreg.converters.preprocessing import PreprocessingOptions, as_options
 from cnnreg.converters.published import LICENCE, PublishedFile
@@ -51,6 +51,8 @@ def export_network(
     name = entry.name if name is None else name
     if weights_key and not weights:
         raise UsageError("--weights-key chooses within a file: give --weights too")
+    if HIDDEN in (options or ()) and not weights:
+        raise UsageError("--hidden describes a file's head: give --weights too")
     config = config_for(entry, weights, remark) if weights else None
     if config:
         options = network_options(config, entry) | dict(options or {})
@@ -65,7 +67,8 @@ def export_network(
         )
     stated = config and config.preprocessing()
     pixels = given.over(stated or PreprocessingOptions.of(entry.preprocessing))
-    reading = _Reading(weights_key, pixels.channels == "bgr")
+    normalisation_given = origin.kind == "file" and bool(given.preset or given.mean or given.std)
+    reading = _Reading(weights_key, pixels.channels == "bgr", normalisation_given)
     manifest = _manifest(entry, options, labels, _resolve(pixels, entry), activation or "softmax", origin)
     manifest = replace(manifest, fingerprint=_fingerprint(manifest, origin, reading))
 
@@ -75,7 +78,7 @@ def export_network(
         if weights is None and not untrained:
             weights, published = _download(entry, mirror, cache)
             manifest = replace(manifest, origin=published)
-        version = _convert(registry, name, manifest, weights, reading, given, remark)
+        version = _convert(registry, name, manifest, weights, reading, remark)
     used = as_options(version.manifest.preprocessing)
     if stated:
         remark(f"Read the preprocessing beside the weights: {used}")
@@ -92,6 +95,7 @@ class _Reading(NamedTuple):
 
     key: str | None
     bgr: bool
+    normalisation_given: bool  # so that a wrapper's own mean and std are passed over
 
 
 def _convert(
@@ -100,20 +104,27 @@ def _convert(
     manifest: Manifest,
     weights: Path | None,
     reading: _Reading,
-    given: PreprocessingOptions,
     remark: Callable[[str], None],
 ) -> Version:
     registry.check_writable()
 
     from cnnreg.converters.checkpoints import read_weights
     from cnnreg.converters.convert import register_network
-    from cnnreg.converters.weights import MEAN_AND_STD, adapt_to_input, network_from, untrained_network
+    from cnnreg.converters.weights import (
+        MEAN_AND_STD,
+        adapt_to_input,
+        network_from,
+        untrained_network,
+        with_own_normalisation,
+    )
 
     if weights is None:
         network = untrained_network(manifest)
     else:
         tensors = read_weights(weights)
-        if MEAN_AND_STD in tensors and (given.preset or given.mean or given.std):
+        if not reading.normalisation_given:
+            tensors = with_own_normalisation(tensors, len(manifest.preprocessing.mean), reading.bgr, remark)
+        elif MEAN_AND_STD in tensors:
             raise UsageError(f"{weights} carries its own normalisation: leave out --preset, --mean and --std")
         network = network_from(tensors, manifest, str(weights), reading.key, remark)
         del tensors

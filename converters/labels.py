@@ -4,6 +4,7 @@ imagenet.txt has ILSVRC-2012's classes (Russakovsky et al. 2015) in the order of
 each WordNet id with its first name, made longer where two classes would share one.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
@@ -14,7 +15,6 @@ from cnnreg.datasets.labels import read_class_names, told_apart
 from cnnreg.errors import InputError
 
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
-_SHARE_ALIKE = 0.95  # lists of ImageNet's classes differ in a few names, such as the namesakes
 
 
 @cache
@@ -51,11 +51,13 @@ def read_labels(path: Path) -> tuple[str, ...]:
 def class_names(names: Sequence[str]) -> tuple[str, ...]:
     """Labels from a framework's names: each distinct, and ours for ImageNet's, however they are spelled."""
     names = [name.strip() for name in names]
-    if len(names) == len(ours := _imagenet()):
-        first_names = [name.partition(",")[0].replace("_", " ").casefold() for name in names]
-        alike = sum(name == our.casefold() for name, our in zip(first_names, ours.values(), strict=True))
-        if alike >= _SHARE_ALIKE * len(ours) or [name.split()[:1] for name in names] == [
-            [each] for each in ours
-        ]:
-            return imagenet_labels()
+    if len(names) == len(_imagenet()) and all(map(_is_spelling, names, _imagenet().items(), strict=True)):
+        return imagenet_labels()
     return tuple(told_apart(dict(enumerate(names))).values())
+
+
+def _is_spelling(name: str, imagenet_class: tuple[str, str]) -> bool:
+    """Whether it begins with the class's WordNet id, or its first name is ours with fewer or more words."""
+    synset, label = imagenet_class
+    ours, theirs = (set(re.findall(r"[^\W_]+", each.partition(",")[0].casefold())) for each in (label, name))
+    return synset in theirs or bool(ours & theirs and (ours <= theirs or theirs <= ours)) or label in name

@@ -1,7 +1,7 @@
 """Finding a network's weights among a checkpoint's tensors, by their structure.
 
-The trunk, which is all but the output layer, may lie under any prefix. Its layers are matched by name or,
-failing that, by order and shape. The output layer is whichever other layer reads the trunk's features.
+The trunk, which is all but the head, may lie under any prefix. Its layers are matched by name or,
+failing that, by order and shape. The head is whichever other layers lead on from the trunk's features.
 """
 
 import operator
@@ -34,6 +34,7 @@ _PREFERRED = (
     "model",
     "net",
 )
+_POOLING = re.compile(r"pool|^gem$", re.IGNORECASE)  # ours has no tensors, but a generalised mean has
 _BOOKKEEPING = re.compile(r"optim|sched|scaler|rng|random|callbacks|loops|epoch|step", re.IGNORECASE)
 
 
@@ -48,10 +49,22 @@ class _Trunk(NamedTuple):
 
 
 def match(
-    weights: Weights, wanted: Weights, output_name: str, key: str | None, remark: Callable[[str], None]
+    weights: Weights,
+    wanted: Weights,
+    head_names: Sequence[str],
+    *,
+    key: str | None,
+    named_classes: bool,
+    remark: Callable[[str], None],
 ) -> Weights:
-    """The tensors for `wanted`, as float32 in its shapes. `key` chooses among several sets of weights."""
-    given, needed, output = _layers(weights), _layers(wanted), _path(output_name)
+    """Find the tensors for `wanted`, as float32 in its shapes.
+
+    `head_names` are any added hidden layers, then the output layer. `key` chooses among several sets of
+    weights. `named_classes` says that the classes were stated, so that they may choose among output layers.
+    """
+    given, needed = _layers(weights), _layers(wanted)
+    *hidden, output = map(_path, head_names)
+    hidden_layers = {name: needed.pop(name) for name in hidden}
     output_layer = needed.pop(output)
     trunks = list(_find_trunks(given, needed))
     if not trunks:
@@ -66,15 +79,18 @@ def match(
         if name not in taken
         and all(_shared(name, trunk.prefix) >= _shared(name, each.prefix) for each in others)
     }
-    head = _find_output(rest, trunk.prefix, output, output_layer["weight"])
-    head_layer = _as_output(rest.pop(head), output_layer)
+    head = {
+        name: rest.pop(_find_hidden(_beside(trunk, rest), layer)) for name, layer in hidden_layers.items()
+    }
+    last = _find_output(_beside(trunk, rest), trunk.prefix, output, output_layer["weight"], named_classes)
+    head[output] = _as_output(rest.pop(last), output_layer)
     _check_rest(rest, trunk, given)
     if not trunk.by_name:
         remark("The file names its layers in its own way, so they were matched by order and shape.")
     if unused := [name for name in _keys(rest) if not _BOOKKEEPING.search(name)]:
         remark(f"Left out, as no part of the network: {listing(unused, 5)}.")
 
-    layers = {name: given[source] for name, source in trunk.found.items()} | {output: head_layer}
+    layers = {name: given[source] for name, source in trunk.found.items()} | head
     return {
         _key(name, each): tensor.float().reshape(wanted[_key(name, each)].shape)
         for name, tensors in layers.items()
@@ -153,7 +169,28 @@ def _choose(
     return best
 
 
-def _find_output(rest: Layers, prefix: Path, output: Path, wanted: Tensor) -> Path:
+def _beside(trunk: _Trunk, rest: Layers) -> Layers:
+    """The layers that are no nearer to another network's convolutions, such as a teacher's, than to ours."""
+    foreign = [name for name, tensors in rest.items() if _rank(tensors) == 4 and _is_spatial(tensors)]
+    return {
+        name: tensors
+        for name, tensors in rest.items()
+        if all(_shared(name, each) <= _shared(name, trunk.prefix) for each in foreign)
+    }
+
+
+def _find_hidden(rest: Layers, wanted: Weights) -> Path:
+    """The first layer of this shape. Of several, only numbers in their names can tell which that is."""
+    fitting = sorted((name for name in rest if _fits(rest[name], wanted)), key=_numerically)
+    shape = list(wanted["weight"].shape)
+    if not fitting:
+        raise MisfitError(f"--hidden calls for a layer {shape} with a bias, but it has {_shapes(rest)}")
+    if len({re.sub(r"\d+", "", _key(name)) for name in fitting}) > 1:
+        raise MisfitError(f"{listing(map(_key, fitting), 3)} could each be its hidden layer {shape}")
+    return fitting[0]
+
+
+def _find_output(rest: Layers, prefix: Path, output: Path, wanted: Tensor, named_classes: bool) -> Path:
     classes, width = len(wanted), wanted[0].numel()
     linear = {
         name: tensors["weight"].flatten(1).shape
@@ -161,36 +198,55 @@ def _find_output(rest: Layers, prefix: Path, output: Path, wanted: Tensor) -> Pa
         if _rank(tensors) == wanted.ndim
     }
 
-    def merit(name: Path) -> tuple[bool, bool, int]:
-        return max(linear[name][0], 2) == classes, name == prefix + output, _shared(name, prefix)
+    def scores_the_classes(name: Path) -> bool:
+        return max(linear[name][0], 2) == classes
 
-    candidates = sorted((name for name in linear if linear[name][1] == width), key=merit, reverse=True)
+    candidates = [name for name in linear if linear[name][1] == width]
+    candidates.sort(key=lambda name: (scores_the_classes(name), name == prefix + output), reverse=True)
     if not candidates:
         raise MisfitError(
-            f"it has no output layer that reads {width} features; the other layers that it has are "
-            f"{listing((f'{_key(name)} {list(shape)}' for name, shape in linear.items()), 3)}"
+            f"it has no output layer that reads {width} features; its other layers are {_shapes(rest)}"
         )
     best, outputs = candidates[0], linear[candidates[0]][0]
-    chained = [name for name in linear if name != best and linear[name][1] == outputs]
-    if best != prefix + output:
-        chained += [name for name in linear if name != best and linear[name][0] == width]
-        chained += [
-            name for name in rest if _rank(rest[name]) == 1 and rest[name].keys() >= {"weight", "bias"}
-        ]
-    if chained:
-        raise MisfitError(
-            f"its head has several layers ({listing(map(_key, sorted({best, *chained})), 4)}): "
-            "export the model to ONNX, and use `cnnreg import`"
-        )
-    if not merit(best)[0]:
+    _check_alone(best, rest, outputs, width)
+    if not scores_the_classes(best):
         raise MisfitError(
             f"it has {max(outputs, 2)} classes, not {classes}; name them, one a line, in --labels FILE"
         )
-    if len(candidates) > 1 and merit(candidates[1]) == merit(best):
-        raise MisfitError(
-            f"{_key(best)} and {_key(candidates[1])} could each be its output layer: save it with one"
-        )
+    # A wrapper often keeps its backbone's own output layer, unused. Only the classes can rule that out.
+    for rival in candidates[1:]:
+        same_classes = scores_the_classes(rival)
+        if same_classes and torch.equal(rest[rival]["weight"], rest[best]["weight"]):
+            continue
+        if same_classes or (best == prefix + output and not named_classes):
+            way_out = "save it with one" if same_classes else "name your classes in --labels FILE"
+            raise MisfitError(
+                f"{_key(best)} {list(linear[best])} and {_key(rival)} {list(linear[rival])} "
+                f"could each be its output layer: {way_out}"
+            )
     return best
+
+
+def _check_alone(output: Path, rest: Layers, outputs: int, width: int) -> None:
+    """Refuse layers that may lie before or after the output layer, since a file doesn't show activations."""
+    linear, others = [], []
+    for name, tensors in rest.items():
+        if name == output or not _rank(tensors):
+            continue
+        weight = tensors["weight"]
+        in_its_sequence = name[:-1] == output[:-1] and _key(name[-1:]).isdigit()
+        if weight.ndim == 1:  # a normalisation, a PReLU, or a loss's weights for the classes
+            if "bias" in tensors or in_its_sequence:
+                others.append(name)
+        elif weight.ndim == _rank(rest[output]) and (weight[0].numel() == outputs or len(weight) == width):
+            linear.append(name)
+    if linear or others:
+        head = {name: tensors for name, tensors in rest.items() if name in (output, *linear, *others)}
+        hidden = "if just a ReLU follows each but the last, give their widths, as in --hidden 256; otherwise "
+        raise MisfitError(
+            f"its head has several layers ({_shapes(head)}): "
+            f"{'' if others else hidden}export the model to ONNX, and use `cnnreg import`"
+        )
 
 
 def _as_output(tensors: Weights, wanted: Weights) -> Weights:
@@ -206,13 +262,14 @@ def _as_output(tensors: Weights, wanted: Weights) -> Weights:
 
 
 def _check_rest(rest: Layers, trunk: _Trunk, given: Layers) -> None:
-    """Refuse tensors that belong to the trunk, as those of a deeper network's further blocks do."""
+    """Refuse tensors that belong to the network, as those of a deeper one's further blocks do."""
     depth = len(trunk.prefix)
     stages = {name[: depth + 1] for name in trunk.found.values()}
     extra = [
         repr(_key(name, each))
         for name, tensors in rest.items()
         if name[: depth + 1] in stages
+        or (name[:-1] == trunk.prefix[: len(name) - 1] and _POOLING.search(_key(name[-1:])))
         or (name[:depth] == trunk.prefix and (_rank(tensors) == 4 or _is_norm(tensors)))
         for each in tensors
     ]
@@ -242,6 +299,12 @@ def _first_difference(given: Layers, needed: Layers) -> str:
     return f"its {_key(name, each)} has shape {list(theirs[each].shape)}, not {list(ours[each].shape)}"
 
 
+def _shapes(layers: Layers) -> str:
+    return listing(
+        (f"{_key(name)} {list(each['weight'].shape)}" for name, each in layers.items() if _rank(each)), 4
+    )
+
+
 def _contents(given: Layers) -> str:
     weighted = [
         f"{_key(name)!r} {list(each['weight'].shape)}" for name, each in given.items() if _rank(each) > 1
@@ -269,6 +332,10 @@ def _fits(tensors: Weights | None, wanted: Weights) -> bool:
 
 def _rank(tensors: Weights) -> int:
     return tensors["weight"].ndim if "weight" in tensors else 0
+
+
+def _is_spatial(tensors: Weights) -> bool:
+    return tensors["weight"].shape[2:].numel() > 1
 
 
 def _is_norm(tensors: Weights) -> bool:

@@ -1,7 +1,7 @@
 """How a model wants its pixels, as a user or a repository states it, and the manifest's form of that."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -32,7 +32,7 @@ class PreprocessingOptions(msgspec.Struct, frozen=True, kw_only=True):
     resize: Size | None = None  # as in torchvision, a height and width squash the image unless `fit` is said
     fit: Fit | None = None
     fill: tuple[int, int, int] | None = None
-    interpolation: Interpolation | None = None
+    interpolation: str | None = None  # a repository may name any of Pillow's filters
     size_rounding: Rounding | None = None
     offset_rounding: Rounding | None = None
     colours: Colours | None = None
@@ -58,7 +58,7 @@ class PreprocessingOptions(msgspec.Struct, frozen=True, kw_only=True):
         """These options, completed by their preset, then by those of `defaults` that still apply."""
         if self.preset and self.preset not in PRESETS:
             raise UsageError(f"there is no preset {self.preset!r}; there are {', '.join(PRESETS)}")
-        fit = self.fit or ("squash" if isinstance(self.resize, tuple) else defaults.fit)
+        fit = self.fit or _implied_fit(self.resize, defaults.fit)
         if fit != defaults.fit:
             crop = None if self.resize and fit != "crop" else defaults.crop
             defaults = replace(defaults, fit=fit, resize=None, crop=crop)
@@ -80,6 +80,11 @@ class PreprocessingOptions(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError(
                 f"--resize must lie between the crop, {spelt(crop)}, and {LARGEST_SIDE}; "
                 f"it is {spelt(resize)}"
+            )
+        if self.interpolation not in (None, *get_args(Interpolation)):
+            raise UsageError(
+                f"the model resizes with the {self.interpolation} filter, which cnnreg lacks: to accept "
+                "another, give --interpolation bicubic, and check it with `cnnreg evaluate`"
             )
         if self.fill and any(self.fill) and fit != "pad":
             raise UsageError("--fill is the colour of padding: give --fit pad too, or leave it out")
@@ -116,12 +121,19 @@ PRESETS = {
 }
 
 
+def _implied_fit(resize: Size | None, usual: Fit | None) -> Fit | None:
+    """As in torchvision, two sides squash and one is the short side."""
+    if isinstance(resize, tuple):
+        return "squash"
+    return "crop" if resize and usual == "squash" else usual
+
+
 def pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
 def spelt(size: Size) -> str:
-    """As the options take it."""
+    """Write a size as the options take it."""
     height, width = pair(size)
     return str(height) if height == width else f"{height}x{width}"
 
@@ -131,8 +143,16 @@ def as_options(preprocessing: Preprocessing) -> str:
     mean, std = (
         ",".join(f"{each:.4g}" for each in values) for values in (preprocessing.mean, preprocessing.std)
     )
+    height, width = preprocessing.resize_size
+    # People copy the line and change --resize, so there is no --fit where the size's form implies it.
+    match preprocessing.fit:
+        case "squash":
+            resize = f"--resize {height}x{width}"
+        case "crop" if height == width:
+            resize = f"--resize {height}"
+        case fit:
+            resize = f"--fit {fit} --resize {spelt((height, width))}"
     return (
-        f"--fit {preprocessing.fit} --resize {spelt(preprocessing.resize_size)} "
-        f"--crop {spelt(preprocessing.crop_size)} --interpolation {preprocessing.interpolation} "
+        f"{resize} --crop {spelt(preprocessing.crop_size)} --interpolation {preprocessing.interpolation} "
         f"--mean {mean} --std {std}"
     )

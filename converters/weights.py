@@ -1,7 +1,9 @@
 """A network's weights: saved, loaded from a checkpoint's tensors, or random."""
 
 import math
+import re
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import safetensors.torch
@@ -12,6 +14,7 @@ from torch import nn
 from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.checkpoints import Weights
 from cnnreg.converters.geometry import output_maps
+from cnnreg.converters.labels import usual_labels
 from cnnreg.converters.matching import TRAINING_ONLY, MisfitError, match
 from cnnreg.converters.networks import Network, build
 from cnnreg.converters.networks.layers import Residual
@@ -22,10 +25,11 @@ from cnnreg.registry.manifest import Manifest
 # Preprocessing that `save_weights` stores beside the layers.
 MEAN_AND_STD = "preprocess.mean_and_std"
 _PREPROCESSING = (MEAN_AND_STD, "preprocess.centre", "preprocess.matrix", "preprocess.image")
+_MEAN = re.compile(r"(^|\.)((pixel|image|img|input|norm)_)?_?mean$")
 
 
 def save_weights(network: Network, name: str, path: Path) -> None:
-    """Under torchvision's keys, and with any preprocessing that is not the usual one of network `name`."""
+    """Save under torchvision's keys, with any preprocessing that is not the usual one of network `name`."""
     weights = {key: value for key, value in network.state_dict().items() if not TRAINING_ONLY.search(key)}
     step, usual = network.preprocess, lookup(name).preprocessing
     if (step.mean, step.std) != (usual.mean, usual.std):
@@ -53,10 +57,12 @@ def network_from(
         mean, std = stored.pop(MEAN_AND_STD).tolist()
         stated = replace(stated, mean=tuple(mean), std=tuple(std))
     network.preprocess = restore(stated, stored)
+    named_classes = manifest.labels != usual_labels(lookup(manifest.network).data_set)
     try:
         if unusable := stored.keys() - network.state_dict().keys():
             raise MisfitError(f"its {listing(sorted(unusable))} is for images of another size")
-        weights = match(weights, wanted, network.output_name, key, remark) | stored
+        head = (*network.hidden_names, network.output_name)
+        weights = match(weights, wanted, head, key=key, named_classes=named_classes, remark=remark) | stored
     except MisfitError as misfit:
         raise InputError(f"{source} doesn't fit {manifest.network}: {misfit}") from None
     weights |= {name: torch.tensor(0) for name in wanted if TRAINING_ONLY.search(name)}
@@ -67,6 +73,33 @@ def network_from(
         )
     network.load_state_dict(weights, assign=True)
     return network.eval()
+
+
+def with_own_normalisation(
+    weights: Weights, channels: int, bgr: bool, remark: Callable[[str], None]
+) -> Weights:
+    """Store a wrapper's `mean` and `std` buffers, of levels from 0 to 1, as `save_weights` does."""
+    pairs = [
+        (key, std)
+        for key in weights
+        if _MEAN.search(key) and (std := key.removesuffix("mean") + "std") in weights
+        if weights[key].numel() == weights[std].numel() in (1, channels)
+    ]
+    if not pairs:
+        return weights
+    first, *others = (
+        torch.stack([weights[key].flatten().float().expand(channels) for key in pair]) for pair in pairs
+    )
+    if not (first.max() <= 1 and first[1].min() > 0 and all(map(first.equal, others))):
+        raise UsageError(
+            f"the file's {listing(chain(*pairs), 4)} are not one normalisation of levels from 0 to 1: "
+            "give --range, --mean and --std"
+        )
+    remark(f"Took the normalisation from {' and '.join(pairs[0])}.")
+    used = set(chain(*pairs))
+    return {key: tensor for key, tensor in weights.items() if key not in used} | {
+        MEAN_AND_STD: first.flip(1) if bgr else first
+    }
 
 
 def adapt_to_input(network: Network, manifest: Manifest, bgr: bool) -> None:

@@ -9,6 +9,9 @@ from cnnreg.errors import InputError
 
 # A file of one of these names is the one that the config describes.
 _OWN_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Of timm's `model_args`: those that leave the layers as they are, and those that do so at one value.
+_HARMLESS_ARGUMENTS = {"num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
+_USUAL_ARGUMENTS = {"global_pool": "avg", "in_chans": 3, "output_stride": 32}
 
 
 def config_for(entry: Entry, weights: Path, remark: Callable[[str], None]) -> Config | None:
@@ -17,8 +20,8 @@ def config_for(entry: Entry, weights: Path, remark: Callable[[str], None]) -> Co
         config = read_config(weights.parent)
         if config and not _describes(config, entry):
             raise InputError(
-                f"{config.path} describes {config.framework}'s {config.architecture}, not "
-                f"our {entry.name}: use `cnnreg import {weights.parent}`"
+                f"{config.path} describes a variant of {config.framework}'s {config.architecture} that "
+                f"is not our {entry.name}: use `cnnreg import {weights.parent}`"
             )
     except InputError as error:
         if weights.name in _OWN_WEIGHTS:
@@ -29,6 +32,7 @@ def config_for(entry: Entry, weights: Path, remark: Callable[[str], None]) -> Co
 
 
 def network_options(config: Config, entry: Entry) -> dict[str, str]:
+    """The catalogue's options that the config calls for."""
     strides_first = config.settings.get("downsample_in_bottleneck") and "stride-on" in entry.defaults
     return {"stride-on": "1x1"} if strides_first else {}
 
@@ -37,8 +41,11 @@ def _describes(config: Config, entry: Entry) -> bool:
     """Variants such as a ResNet with another activation have the same weights' shapes, and so would load."""
     settings = config.settings
     if config.framework == "timm":
-        arguments = settings.get("model_args", {}).keys() - {"num_classes", "drop_rate", "drop_path_rate"}
-        pooling = settings.get("global_pool", "avg")
-        return config.architecture.replace("_", "-") == entry.name and pooling == "avg" and not arguments
+        arguments = {"global_pool": settings.get("global_pool", "avg")} | (settings.get("model_args") or {})
+        variant = any(
+            name not in _HARMLESS_ARGUMENTS and (name, value) not in _USUAL_ARGUMENTS.items()
+            for name, value in arguments.items()
+        )
+        return config.architecture.replace("_", "-") == entry.name and not variant
     plain = settings.get("hidden_act", "relu") == "relu" and not settings.get("downsample_in_first_stage")
     return config.architecture == entry.family == "resnet" and plain

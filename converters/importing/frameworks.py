@@ -49,7 +49,16 @@ def load(repository: Repository) -> FrameworkModel:
 def _load_timm(repository: Repository) -> FrameworkModel:
     import timm.data
 
-    model: Any = timm.create_model(f"local-dir:{repository.folder}", pretrained=True, exportable=True).eval()
+    # Older timm saves the pooling only as a note, and reloads the model with the usual one.
+    pooling = repository.config.settings.get("global_pool") or None
+    model: Any = timm.create_model(
+        f"local-dir:{repository.folder}", pretrained=True, exportable=True, global_pool=pooling
+    ).eval()
+    if model.num_classes not in (0, saved := model.pretrained_cfg["num_classes"]):
+        raise InputError(
+            f"{repository.config.path} gives num_classes as both {model.num_classes} and {saved}, "
+            "so timm would leave the output layer random: correct it"
+        )
     settings = timm.data.resolve_model_data_config(model)
     labels = repository.config.labels()
     if labels is None and (subset := timm.data.infer_imagenet_subset(model)):  # as timm's own tools do

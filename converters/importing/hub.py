@@ -18,6 +18,7 @@ from cnnreg.converters.importing.registering import REVISION, NotReproducedError
 from cnnreg.converters.importing.repositories import Repository, download, open_folder
 from cnnreg.converters.importing.signature import FREE, TensorSpec
 from cnnreg.converters.importing.trial import TrialRun, made_up_pictures
+from cnnreg.converters.preprocessing import as_options
 from cnnreg.errors import ConflictError, InputError, UsageError
 from cnnreg.registry import Registry, Version
 from cnnreg.registry.blobs import measure_file
@@ -113,8 +114,8 @@ def _feed(
         own = settle(tensor, Conventions(layout="nchw").over(loaded.preprocessing), labelled=True)
         if not _gives_the_same_pixels(own, loaded.transform):
             raise UsageError(
-                f"{repository.name} prepares its images in a way that cnnreg lacks; to accept the nearest, "
-                f"give --interpolation {own.preprocessing.interpolation}, and check it with `cnnreg evaluate`"
+                f"{repository.name} prepares its images in a way that cnnreg lacks; to accept the closest, "
+                f"give {as_options(own.preprocessing)}, and check it with `cnnreg evaluate`"
             )
     return settle(
         tensor, msgspec.structs.replace(given, layout="nchw").over(loaded.preprocessing), labelled=True

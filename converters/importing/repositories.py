@@ -9,7 +9,15 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from cnnreg.converters.configs import CONFIG, PROCESSOR_CONFIG, Config, read_config
-from cnnreg.errors import AccessError, InputError, NotFoundError, UnavailableError, UsageError, first_line
+from cnnreg.errors import (
+    AccessError,
+    CnnregError,
+    InputError,
+    NotFoundError,
+    UnavailableError,
+    UsageError,
+    first_line,
+)
 
 SCHEME = "hf://"
 
@@ -17,8 +25,8 @@ _ADDRESS = re.compile(rf"{SCHEME}(?P<model>[\w.-]+/[\w.-]+)(?:@(?P<revision>[\w.
 _CARD = "README.md"
 # In order of preference. No file that holds a repository's code is ever fetched.
 _WEIGHTS = (
-    ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json"),
-    ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json"),
+    ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     ("open_clip_model.safetensors", "model.pth", "pytorch_model.pth"),
 )
 
@@ -62,6 +70,7 @@ def download(address: str) -> Repository:
 
 
 def open_folder(folder: Path) -> Repository:
+    """Find a folder's config and weights, and its name and commit if the hub's client downloaded it."""
     folder = folder.resolve()
     name, commit = folder.name, None
     note = folder / ".cache" / "huggingface" / "download" / f"{CONFIG}.metadata"  # from `hf download`
@@ -92,16 +101,23 @@ def _snapshot(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
         return Path(hub.snapshot_download(model, revision=revision, allow_patterns=list(patterns)))
     except hub_errors.GatedRepoError:
         raise AccessError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from None
-    except hub_errors.RevisionNotFoundError:
-        raise NotFoundError(f"{model} has no revision {revision!r}") from None
-    except hub_errors.RepositoryNotFoundError:
-        raise NotFoundError(
-            f"the hub has no model {model}: check the name, or set HF_TOKEN if it is private"
-        ) from None
     except hub_errors.HFValidationError as error:
         raise UsageError(first_line(error)) from None
     except Exception as error:  # the client, its transport and its storage have no base of errors in common
-        cause = first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
-        raise UnavailableError(
-            f"can't download {model} ({cause}): try again, or give a downloaded folder"
-        ) from None
+        raise _failure(error, model, revision) from None
+
+
+def _failure(error: Exception, model: str, revision: str | None) -> CnnregError:
+    """Name the cause. It goes by the status, since a mirror doesn't send the hub's own error codes."""
+    if not isinstance(error, hub_errors.HfHubHTTPError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    status = error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
+    if status == 404 and revision and not isinstance(error, hub_errors.RepositoryNotFoundError):
+        return NotFoundError(f"the hub has no revision {revision!r} of {model}: check it, or leave it out")
+    if status in (401, 403, 404):
+        return NotFoundError(
+            f"the hub doesn't offer {model} ({status}): check the name, or set HF_TOKEN if it is private"
+        )
+    return UnavailableError(
+        f"can't download {model} ({first_line(error)}): try again, or give a downloaded folder"
+    )

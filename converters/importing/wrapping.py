@@ -122,7 +122,7 @@ def _logits(build: Builder, probabilities: ir.Value, trial: TrialRun) -> ir.Valu
 
 
 def _prepare(build: Builder, pixels: ir.Value, feed: InputConversion) -> ir.Value:
-    """`Feed.prepare`, as operators."""
+    """`InputConversion.prepare`, as operators."""
     planar = feed.layout == "nchw"
     by_channel = (-1, 1, 1) if planar else (-1,)
     levels = build("Cast", pixels, to=ir.DataType.FLOAT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from cnnreg.converters.catalogue import CATALOGUE, lookup
+from cnnreg.converters.catalogue import CATALOGUE, HIDDEN, lookup
 from cnnreg.converters.networks import (
     alexnet,
     bn_inception,
@@ -38,6 +38,9 @@ def build(name: str, classes: int | None = None, options: Mapping[str, str] | No
     """A network of the catalogue, with its usual preprocessing and torch's default initialisation."""
     entry = lookup(name)
     keywords = {option.replace("-", "_"): value for option, value in entry.options(options).items()}
+    hidden = keywords.pop(HIDDEN, None)
     network = _BUILDERS[entry.family](name, classes or entry.classes, **keywords)
+    if hidden:
+        network.add_hidden([int(width) for width in hidden.split(",")])
     network.preprocess = Normalize(entry.preprocessing.mean, entry.preprocessing.std)
     return network

@@ -1,10 +1,13 @@
 """The form that every network takes: preprocessing, then a plain sequence of layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 
+from cnnreg.converters.networks.layers import relu
 from cnnreg.converters.networks.preprocessing import Normalize
+from cnnreg.errors import UsageError
 
 
 class Network(nn.Module):
@@ -15,6 +18,7 @@ class Network(nn.Module):
     """
 
     preprocess: Normalize
+    hidden_names: tuple[str, ...] = ()  # of the layers that `add_hidden` made
 
     def __init__(
         self,
@@ -66,6 +70,18 @@ class Network(nn.Module):
         layers = self.layers()
         cut, modules = list(layers).index(self.output_name), list(layers.values())
         return nn.Sequential(self.preprocess, *modules[:cut]), nn.Sequential(*modules[cut:])
+
+    def add_hidden(self, widths: Sequence[int]) -> None:
+        """Put fully connected layers of these widths, each with a ReLU, before the output layer."""
+        name = self.output_name
+        output = self.get_submodule(name)
+        if not isinstance(output, nn.Linear):
+            raise UsageError("--hidden is for networks whose output layer is fully connected")
+        head = nn.Sequential()
+        for inputs, outputs in pairwise([output.in_features, *widths]):
+            head.extend([nn.Linear(inputs, outputs), relu()])
+        self.set_submodule(name, head.append(nn.Linear(widths[-1], output.out_features)))
+        self.hidden_names = tuple(f"{name}.{2 * place}" for place in range(len(widths)))
 
     def replace_output(self, classes: int) -> None:
         """Start afresh the output layers, the auxiliary ones too, for other classes."""

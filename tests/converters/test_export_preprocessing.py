@@ -1,18 +1,25 @@
 """`export --weights` with a model's own preprocessing, against the pipeline that trained it."""
 
 import json
+from collections import OrderedDict
 
 import numpy as np
 import pytest
+import safetensors.torch
+import timm
 import torch
+from click.testing import CliRunner
 from torch.nn.functional import pad
 from torchvision import transforms
 
 from cnnreg import Classifier
+from cnnreg.cli.commands.export import export
 from cnnreg.converters.catalogue import lookup
+from cnnreg.converters.convert import load_network
 from cnnreg.converters.export import export_network
 from cnnreg.converters.networks import build
-from cnnreg.converters.preprocessing import PreprocessingOptions
+from cnnreg.converters.preprocessing import PreprocessingOptions, as_options
+from cnnreg.converters.weights_config import config_for
 from cnnreg.errors import InputError, UsageError
 from tests.converters.stand_in import unsettle_batch_norms
 from tests.support import cnnreg, encode, picture
@@ -42,7 +49,7 @@ def assert_classifies(registry, version, expected):
 def test_the_command_takes_options_and_prints_what_it_assumed(registry, layers, tmp_path):
     options = "--resize 40x24 --interpolation bicubic --preset caffe --activation sigmoid"
     done = cnnreg("export", NAME, "--weights", tmp_path / "w.pth", *options.split(), "--registry", registry)
-    assert "Assumed --fit squash --resize 40x24 --crop 40x24 --interpolation bicubic" in done.stderr
+    assert "Assumed --resize 40x24 --crop 40x24 --interpolation bicubic" in done.stderr
     levels = transforms.PILToTensor()(
         transforms.Resize((40, 24), transforms.InterpolationMode.BICUBIC)(PHOTO)
     )
@@ -139,3 +146,74 @@ def test_sizes_that_are_not_given_follow_those_that_are(given, expected):
 def test_preprocessing_that_cannot_be_right(registry, network, given, message):
     with pytest.raises(UsageError, match=message):
         export_network(registry, network, untrained=True, preprocessing=PreprocessingOptions(**given))
+
+
+def test_a_short_side_replaces_a_repositorys_squash():
+    squashing = PreprocessingOptions(fit="squash", resize=(224, 224), crop=(224, 224), mean=(0,), std=(1,))
+    options = PreprocessingOptions(resize=256).over(squashing)
+    steps = options.resolve(options.crop)
+    assert (steps.fit, steps.resize, steps.crop) == ("crop", 256, 224)
+
+
+@pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
+def test_the_printed_options_can_be_given_back_and_changed(fit):
+    usual = lookup("resnet18").preprocessing
+
+    def parsed(line):
+        given = export.make_context("export", ["resnet18", *line.split()]).params
+        fields = {name: given.get(name) for name in PreprocessingOptions.__struct_fields__}
+        return PreprocessingOptions(**fields).over(PreprocessingOptions.of(usual)).resolve(224)
+
+    steps = parsed(f"--fit {fit}")
+    assert parsed(as_options(steps)) == steps
+    assert parsed(as_options(usual).replace("--resize 256", "--resize 224x224")).fit == "squash"
+
+
+def test_a_wrappers_own_normalisation_is_used(registry, layers, tmp_path):
+    mean, std = torch.tensor([[0.1, 0.5, 0.9], [0.5, 0.3, 0.7]]).view(2, 1, 3, 1, 1)
+    state = {f"net.{key}": value for key, value in torch.load(tmp_path / "w.pth").items()}
+    torch.save(state | {"normalize.mean": mean, "normalize.std": std}, tmp_path / "w.pth")
+    version = export_network(registry, NAME, weights=tmp_path / "w.pth")
+    image = transforms.ToTensor()(transforms.CenterCrop(32)(transforms.Resize(32)(PHOTO)))
+    assert_classifies(registry, version, layers((image - mean) / std)[0].softmax(0))
+
+    torch.save(state | {"pixel_mean": 255 * mean, "pixel_std": 255 * std}, tmp_path / "w.pth")
+    with pytest.raises(UsageError, match="pixel_mean, pixel_std are not one normalisation"):
+        export_network(registry, NAME, weights=tmp_path / "w.pth")
+
+
+def test_the_config_that_timm_saves_describes_our_network_unless_it_is_a_variant(tmp_path):
+    def config_of(**arguments):
+        with torch.device("meta"):
+            model = timm.create_model("resnet18", num_classes=3, **arguments)
+        timm.models._hub.save_config_for_hf(model, tmp_path / "config.json")
+        return config_for(lookup("resnet18"), tmp_path / "model.safetensors", print)
+
+    assert config_of(drop_rate=0.1).architecture == "resnet18"
+    for variant in ({"global_pool": "max"}, {"act_layer": "gelu"}):
+        with pytest.raises(InputError, match="describes a variant"):
+            config_of(**variant)
+
+
+def test_a_filter_that_we_lack_is_not_replaced_unasked(registry, layers, tmp_path):
+    stated = {"input_size": [3, 32, 32], "interpolation": "box", "mean": [0.4] * 3, "std": [0.2] * 3}
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet20_cifar", **stated}))
+    with pytest.raises(UsageError, match="the box filter"):
+        export_network(registry, NAME, weights=tmp_path / "w.pth")
+
+
+def test_a_head_of_several_layers_is_taken_once_its_activation_is_stated(registry, layers, tmp_path):
+    nn = torch.nn
+    head = [nn.Linear(64, 64), nn.ReLU(), nn.Dropout(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)]
+    model = nn.Sequential(OrderedDict(trunk=layers[:-1], classifier=nn.Sequential(*head))).eval()
+    safetensors.torch.save_file(model.state_dict(), path := tmp_path / "w.safetensors")
+    with pytest.raises(InputError, match="give their widths, as in --hidden"):
+        export_network(registry, NAME, weights=path)
+    words = [NAME, "--weights", str(path), "--hidden", "64, 64", "--registry", str(registry)]
+    CliRunner().invoke(export, words, catch_exceptions=False)
+    version = registry.resolve(NAME)
+    image = transforms.ToTensor()(transforms.CenterCrop(32)(transforms.Resize(32)(PHOTO)))[None]
+    stored = load_network(registry, version)
+    expected = model(stored.preprocess(image))
+    assert_classifies(registry, version, expected[0].softmax(0))
+    torch.testing.assert_close(stored(image), expected)

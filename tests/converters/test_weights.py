@@ -12,9 +12,12 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import torchvision
+from msgspec.structs import replace
 
+from cnnreg.converters.catalogue import lookup
 from cnnreg.converters.checkpoints import read_weights
-from cnnreg.converters.labels import imagenet_labels, imagenet_synsets, read_labels
+from cnnreg.converters.labels import class_names, imagenet_labels, imagenet_synsets, read_labels, usual_labels
 from cnnreg.converters.networks import build
 from cnnreg.converters.weights import network_from
 from cnnreg.errors import InputError
@@ -29,8 +32,9 @@ def state():
     return unsettle_batch_norms(build(NAME)).state_dict()
 
 
-def load(path, name=NAME, **settings):
-    return network_from(read_weights(path), manifest_for(name), path.name, **settings)
+def load(path, name=NAME, options=None, **settings):
+    manifest = replace(manifest_for(name, options=options), labels=usual_labels(lookup(name).data_set))
+    return network_from(read_weights(path), manifest, path.name, **settings)
 
 
 def prefixed(prefix, state):
@@ -110,6 +114,14 @@ CHECKPOINTS = {
         prefixed("teacher.", build("nin-cifar").state_dict())
         | prefixed("student.", renamed(state, "^fc", "out"))
     ),
+    "beside a network with such an output": lambda state: (
+        prefixed("student.", state)
+        | prefixed("teacher.", build(NAME, 10, {"shortcut": "C"}).layer1.state_dict())
+        | prefixed("teacher.fc.", torch.nn.Linear(64, 10).state_dict())
+    ),
+    "output under two names": lambda state: (
+        prefixed("net.", state) | {"head.weight": state["fc.weight"], "head.bias": state["fc.bias"]}
+    ),
     "sequential": lambda state: in_sequence(state),
     "with any settings": lambda state: {"model": state, "settings": settings(), "optimizer": adams_state()},
     "double": lambda state: {key: value.double() for key, value in state.items()},
@@ -184,6 +196,27 @@ def with_head(state, *layers):
     return trunk | prefixed("fc.", torch.nn.Sequential(*layers).state_dict())
 
 
+@pytest.mark.parametrize(
+    ("hidden", "between", "message"),
+    [
+        ("16", torch.nn.ReLU(), r"calls for a layer \[16, 64\] with a bias, but it has fc.0 \[32, 64\]"),
+        ("32", torch.nn.LayerNorm(32), r"several layers \(fc.1 \[32\], fc.2 \[10, 32\]\): export"),
+        ("32", torch.nn.BatchNorm1d(32), "several layers"),
+        ("32", torch.nn.PReLU(), "several layers"),
+    ],
+)
+def test_hidden_layers_must_be_as_stated(tmp_path, state, hidden, between, message):
+    torch.save(
+        with_head(state, torch.nn.Linear(64, 32), between, torch.nn.Linear(32, 10)), tmp_path / "w.pth"
+    )
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "w.pth", options={"hidden": hidden})
+
+
+def with_unused_output(state, classes):
+    return prefixed("net.", state) | prefixed("head.", torch.nn.Linear(64, classes).state_dict())
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -246,6 +279,12 @@ def test_a_file_of_text_is_refused(tmp_path, text):
         (lambda state: with_head(state, torch.nn.Linear(64, 32), torch.nn.Linear(32, 10)), "several layers"),
         (lambda state: with_head(state, torch.nn.Linear(64, 64), torch.nn.Linear(64, 10)), "several layers"),
         (lambda state: with_head(state, torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 10)), "several layers"),
+        (lambda state: state | prefixed("norm.", torch.nn.LayerNorm(64).state_dict()), "several layers"),
+        (lambda state: state | prefixed("embed.", torch.nn.Linear(64, 64).state_dict()), "several layers"),
+        (lambda state: state | {"avgpool.p": torch.tensor([3.0])}, "also has 'avgpool.p'"),
+        (lambda state: prefixed("net.", state) | {"gem.p": torch.tensor([3.0])}, "also has 'gem.p'"),
+        (lambda state: with_unused_output(state, 10), r"net.fc \[10, 64\] and head .* save it with one"),
+        (lambda state: with_unused_output(state, 4), r"and head \[4, 64\] could each be .* --labels"),
         (lambda state: state | {"layer1.0.gain": torch.ones(16)}, "layer1.0.gain"),
         (lambda state: state | {"attention.weight": torch.ones(1, 64, 1, 3)}, "attention.weight"),
         (
@@ -319,3 +358,12 @@ def test_the_usual_imagenet_label_files_are_read(tmp_path):
         assert read_labels(tmp_path / name)[281] == "tabby"
     (tmp_path / "repeats.txt").write_text("crane\nant\ncrane\n")
     assert read_labels(tmp_path / "repeats.txt") == ("crane (0)", "ant", "crane (2)")
+
+
+def test_only_imagenets_own_classes_get_our_names():
+    wordnet = list(map(timm.data.ImageNetInfo().index_to_description, range(1000)))
+    names = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
+    for spelling in (names, wordnet, [name.replace(" ", "_") for name in names]):
+        assert class_names(spelling) == imagenet_labels()
+    assert class_names([*names[:2], names[3], names[2], *names[4:]])[2] == "tiger shark"
+    assert class_names([*names[:-1], "our product"])[-1] == "our product"

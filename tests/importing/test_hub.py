@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -10,14 +13,17 @@ import safetensors.torch
 import timm
 import torch
 import transformers
+from click.testing import CliRunner
 from PIL import Image
 
 from cnnreg import Classifier
+from cnnreg.cli.commands.importing import import_
 from cnnreg.converters.configs import transformers_preprocessing
-from cnnreg.converters.importing import Conventions, hub, import_folder, import_repository
+from cnnreg.converters.importing import Conventions, frameworks, hub, import_folder, import_repository
 from cnnreg.converters.importing.conventions import settle
+from cnnreg.converters.importing.repositories import open_folder
 from cnnreg.converters.importing.signature import FREE, TensorSpec
-from cnnreg.errors import CnnregError, InputError, UsageError
+from cnnreg.errors import CnnregError, InputError, NotFoundError, UsageError
 from cnnreg.registry import Registry
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL
 from cnnreg.registry.pull import pull
@@ -88,6 +94,44 @@ def test_a_timm_cnn(registry, tmp_path):
     assert_close(found["features"], windows.mean((2, 3)))
 
 
+def test_timms_layers_are_those_that_were_saved(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3, global_pool="max").eval()
+    timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
+    edit(tmp_path / "config.json", model_args={})  # as before timm 1.1
+    images = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(frameworks.load(open_folder(tmp_path)).module(images), model(images))
+
+    edit(tmp_path / "config.json", model_args={"num_classes": 3}, num_classes=1000)
+    with pytest.raises(InputError, match="both 3 and 1000, so timm would leave the output layer random"):
+        frameworks.load(open_folder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("status", "revision", "message"),
+    [(404, "@mian", "no revision 'mian' of a/b"), (404, "", "doesn't offer a/b"), (403, "", "HF_TOKEN")],
+)
+def test_a_mirrors_plain_refusal_is_explained(registry, tmp_path, monkeypatch, status, revision, message):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        try:
+            with pytest.raises(NotFoundError, match=message):
+                import_repository(registry, f"hf://a/b{revision}")
+        finally:
+            server.shutdown()
+
+
+def test_torch_weights_are_sent_to_export_before_a_name_is_asked_for(registry, vit):
+    done = CliRunner().invoke(import_, [str(vit[0] / "model.safetensors"), "--registry", str(registry)])
+    assert "use `cnnreg export NETWORK --weights`" in str(done.exception)
+
+
 @pytest.fixture(scope="module")
 def vit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub") / "my vit"
@@ -152,8 +196,8 @@ def without_head(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "config.json can't be used"),
         (lambda folder: (folder / "preprocessor_config.json").unlink(), "give --crop PIXELS, .*--mean"),
         (
-            lambda folder: edit(folder / "preprocessor_config.json", resample=0),
-            "give --interpolation bicubic",
+            lambda folder: edit(folder / "preprocessor_config.json", resample=5),
+            "the hamming filter.*give --interpolation bicubic",
         ),
         (lambda folder: edit(folder / "preprocessor_config.json", size=48), "can't take a crop of 48"),
         (lambda folder: edit(folder / "config.json", problem_type="regression"), "is a regressor"),

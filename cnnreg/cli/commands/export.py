@@ -40,6 +40,11 @@ def network_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.argument("network")
 @option("--weights", type=_FILE, help="A .safetensors or .pth file, as a training script saved it.")
 @option("--weights-key", metavar="KEY", help="Which set of weights to take, if the file holds several.")
+@option(
+    "--hidden",
+    metavar="WIDTH[,WIDTH…]",
+    help="The fully connected layers, each followed by a ReLU, that the file has before its output layer.",
+)
 @option("--untrained", is_flag=True, help="Take random weights, as for timing.")
 @option("--name", help="The name to register under.  [default: NETWORK]")
 @option("--labels", type=_FILE, help="Your classes, one a line, in the order of the outputs.")
@@ -58,6 +63,7 @@ def export(
     network: str,
     weights: Path | None,
     weights_key: str | None,
+    hidden: str | None,
     untrained: bool,
     name: str | None,
     labels: Path | None,
@@ -75,6 +81,7 @@ def export(
     NETWORK is one of `cnnreg networks`; its published weights are the default. Prints the new
     version's reference, or that of the version which already has these weights.
     """
+    from cnnreg.converters.catalogue import HIDDEN
     from cnnreg.converters.export import export_network
     from cnnreg.converters.labels import read_labels
     from cnnreg.converters.preprocessing import PreprocessingOptions
@@ -87,7 +94,7 @@ def export(
         name=name,
         weights=weights,
         untrained=untrained,
-        options=options,
+        options=options | ({HIDDEN: hidden.replace(" ", "")} if hidden else {}),
         labels=read_labels(labels) if labels else None,
         preprocessing=PreprocessingOptions(**preprocessing),
         activation=activation,

@@ -46,6 +46,7 @@ def import_(
     """
     from cnnreg.converters import importing
     from cnnreg.converters.configs import read_config
+    from cnnreg.converters.importing.loading import load_graph
     from cnnreg.converters.importing.repositories import SCHEME
     from cnnreg.registry import Registry
 
@@ -63,6 +64,7 @@ def import_(
             raise UsageError("a pulled folder's manifest settles everything but --name: leave the rest out")
         version = importing.import_folder(registry, path, name)
     elif name is None:
+        load_graph(path)  # a file that is no graph needs another command, not a name
         raise UsageError("give the model a name with --name")
     else:
         version = importing.import_graph(registry, path, name, _labels(labels), given, licence)
