@@ -12,7 +12,7 @@ CONFIDENCE = 0.95
 
 
 def images_needed(agreement: float) -> int:
-    """To show the agreement with confidence, even if none of them disagrees."""
+    """The fewest images that can show this agreement with confidence, which they do if all agree."""
     return math.ceil(math.log(1 - CONFIDENCE) / math.log(agreement))
 
 

@@ -50,7 +50,7 @@ def select(registry: Registry, version: Version, data: Path, limit: int, remark:
 
 
 def _listed(version: Version, data: Path, remark: Remark) -> tuple[list[Sample], Ints | None]:
-    """Of divided data, the test part."""
+    """List the images, with their classes if they are the version's. Of divided data, take the test part."""
     try:
         samples = open_dataset(data, remark, for_evaluation=True).for_evaluation
     except InputError:

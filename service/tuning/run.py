@@ -34,7 +34,7 @@ _TIMING_SECONDS, _FEWEST_TIMED = 3, 8  # for a full protocol, whose cost hardly 
 
 
 class Fit(msgspec.Struct, frozen=True):
-    """Shares are of images whose top class is the full protocol's."""
+    """A fitted threshold, and the shares of images for which it keeps the full protocol's top class."""
 
     full: str
     threshold: float
@@ -61,7 +61,7 @@ class Choice(msgspec.Struct, frozen=True):
 
 
 class Tuning(msgspec.Struct, frozen=True, kw_only=True):
-    """As printed, and as attached to the version."""
+    """The result of a tuning, as it is printed and attached to the version."""
 
     model: str
     data: str
@@ -114,7 +114,7 @@ def tune(
 
 
 def _to_tune(version: Version, tta: Sequence[str], remark: Remark) -> list[str]:
-    """A full protocol's name stands for its adaptive form."""
+    """Name the adaptive protocols to tune. In `tta`, a full protocol stands for its adaptive form."""
     manifest = version.manifest
     if len(manifest.labels) < 2:
         raise UsageError(f"{version} has no classes to choose between, so there is nothing to tune")
@@ -134,7 +134,7 @@ def _to_tune(version: Version, tta: Sequence[str], remark: Remark) -> list[str]:
 
 
 class _Tuner:
-    """It begins with `center`, which finds the images that can't be used."""
+    """Fits and times protocols one by one. It begins with `center`, which finds the unusable images."""
 
     def __init__(
         self, engine: Engine, registry: Registry, version: Version, selection: TuningImages, remark: Remark
@@ -160,14 +160,14 @@ class _Tuner:
         assert protocol.full is not None
         traces = Traces.join(self._traces(loaded.models[0]))
         safe, full = traces.safe_thresholds(), traces.in_full()
-        threshold, fitted = (
-            fitting.fit_threshold(safe[: self.fitted], agreement, protocol.threshold),
-            self.fitted,
-        )
+        present = max(protocol.threshold, self._version.thresholds.get(name, 0))
+        fitted = self.fitted
+        threshold = fitting.fit_threshold(safe[:fitted], agreement, present)
         agreed = (traces.stopped(threshold).classes == full.classes)[fitted:]
         if refitted := fitting.falls_short(int(agreed.sum()), len(agreed), agreement):
             self._remark(f"Warning: {name} failed its check, so it was fitted again to all the images")
-            threshold, fitted = fitting.fit_threshold(safe, agreement, protocol.threshold), len(safe)
+            fitted = len(safe)
+            threshold = fitting.fit_threshold(safe, agreement, present)
         bound = fitting.lower_bound(int((safe[:fitted] <= threshold).sum()), fitted)
         fit = Fit(protocol.full, threshold, float(agreed.mean()), bound, refitted)
 
@@ -178,7 +178,7 @@ class _Tuner:
         self._record(protocol.full, full, self._run(self._load(protocol.full), checked[:count])[1])
 
     def quickest(self, level: str, agreement: float) -> Choice:
-        """A level's own adaptive form was fitted to it. Any other must show the agreement with confidence."""
+        """Choose the quickest protocol that was fitted to `level`, or agrees with it with confidence."""
 
         def suffices(each: ProtocolMeasurement) -> bool:
             agreed = int((self._classes[each.tta] == self._classes[level]).sum())

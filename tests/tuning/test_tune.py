@@ -138,3 +138,9 @@ def test_a_threshold_that_fails_its_check_is_fitted_again(registry, tmp_path):
 def test_what_cannot_be_tuned_says_why(registry, tmp_path, tta, count, error, message):
     with pytest.raises(error, match=message):
         tune(registry, registry.resolve("tiny"), save(tmp_path / "photos", PHOTOS[:count]), tta, device="cpu")
+
+
+def test_too_few_images_do_not_undo_an_earlier_tuning(registry, tmp_path):
+    registry.attach(registry.resolve("tiny"), "tuning", {"thresholds": {"adaptive": 0.987}})
+    run(tmp_path, save(tmp_path / "photos", PHOTOS[:20]), "--tta", "adaptive")
+    assert registry.resolve("tiny").thresholds == {"adaptive": 0.987}
