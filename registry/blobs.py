@@ -1,92 +1,88 @@
-"""Files named by their SHA-256, in a folder."""
+"""Files named by their SHA-256."""
 
 import hashlib
-import os
 import re
 import shutil
-import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
+from cnnreg.errors import AccessError, InputError, NotFoundError, UnavailableError
 from cnnreg.registry.manifest import Blob
+from cnnreg.storage.atomic import partial_file, publish
+from cnnreg.storage.disk import Disk
+from cnnreg.storage.store import Entry, Store
 
 BLOB_NAME = re.compile(r"[0-9a-f]{64}")
-PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
-
-
-class StoredBlob(NamedTuple):
-    name: str
-    size: int
-    written: datetime
-
-
-class BlobStore(Protocol):
-    def check_writable(self) -> None: ...
-
-    def put(self, source: Path) -> Blob:
-        """Store a file whole or not at all. This replaces, and so repairs, an earlier copy."""
-
-    def touch(self, name: str) -> None:
-        """Store an empty file."""
-
-    def holds(self, blob: Blob) -> bool: ...
-
-    def measure(self, blob: Blob) -> Blob | None:
-        """What is really stored under this blob's name."""
-
-    def fetch(self, blob: Blob) -> Path | None:
-        """A local file, unless the blob is missing or altered."""
-
-    def entries(self) -> list[StoredBlob]: ...
-
-    def remove(self, names: Iterable[str]) -> None: ...
+RETRIES = 4  # of a request, in a few seconds: a writer holds the database's lock meanwhile
 
 
 def measure_file(path: Path) -> Blob:
+    """Compute a file's SHA-256 and size."""
     with path.open("rb") as file:
         return Blob(hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
 
 
-def partial_name() -> str:
-    return f".{uuid.uuid4().hex}.partial"
-
-
 @contextmanager
-def partial_file(folder: Path) -> Iterator[Path]:
-    """A path to fill and then `publish`; removed if that doesn't happen."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / partial_name()
+def as_outage() -> Iterator[None]:
+    """Raise the storage's refusals as outages, or a server's callers would blame their own token or model."""
     try:
-        yield path
-    finally:
-        with suppress(OSError):
-            path.unlink()
+        yield
+    except (AccessError, InputError, NotFoundError) as error:
+        raise UnavailableError(f"the registry's files are out of reach: {error}") from None
 
 
-def publish(partial: Path, target: Path) -> None:
-    """Rename durably: after a power cut, `target` is whole if anything written later is."""
-    _sync(partial)
-    partial.replace(target)
-    _sync(target.parent)
+class BlobStore(ABC):
+    """A folder of blobs or markers, on a disk or in a bucket."""
 
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-class FolderStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, store: Store, location: str) -> None:
+        self._store, self._location = store, location
 
     def __str__(self) -> str:
-        return str(self.folder)
+        return self._location
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raise if no file could be stored."""
+
+    @abstractmethod
+    def put(self, source: Path) -> Blob:
+        """Store a file whole or not at all. This replaces, and so repairs, an earlier copy."""
+
+    @abstractmethod
+    def measure(self, blob: Blob) -> Blob | None:
+        """Hash what is really stored under this blob's name."""
+
+    @abstractmethod
+    def fetch(self, blob: Blob) -> Path | None:
+        """Return a local file, unless the blob is missing or altered."""
+
+    @as_outage()
+    def touch(self, name: str) -> None:
+        """Store an empty file."""
+        self._store.write(f"{self}/{name}", b"")
+
+    @as_outage()
+    def holds(self, blob: Blob) -> bool:
+        return self._store.stat(f"{self}/{blob.sha256}") is not None
+
+    @as_outage()
+    def entries(self) -> list[Entry]:
+        return self._store.entries(str(self))
+
+    @as_outage()
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._store.remove(f"{self}/{name}")
+
+
+class FolderStore(BlobStore):
+    """Blobs in a local or mounted folder, which are used where they lie."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(Disk(RETRIES), str(folder))
+        self.folder = folder
 
     def path(self, blob: Blob) -> Path:
         return self.folder / blob.sha256
@@ -101,18 +97,11 @@ class FolderStore:
             return self.adopt(partial)
 
     def adopt(self, partial: Path) -> Blob:
+        """Make a partial file in this folder a read-only blob."""
         blob = measure_file(partial)
         partial.chmod(partial.stat().st_mode & 0o444)
         publish(partial, self.path(blob))
         return blob
-
-    def touch(self, name: str) -> None:
-        with partial_file(self.folder) as partial:
-            partial.touch()
-            publish(partial, self.folder / name)
-
-    def holds(self, blob: Blob) -> bool:
-        return self.path(blob).is_file()
 
     def measure(self, blob: Blob) -> Blob | None:
         try:
@@ -122,18 +111,3 @@ class FolderStore:
 
     def fetch(self, blob: Blob) -> Path | None:
         return self.path(blob) if self.measure(blob) == blob else None
-
-    def entries(self) -> list[StoredBlob]:
-        found = []
-        # Not glob(), which takes a folder that it may not read for an empty one.
-        for path in self.folder.iterdir() if self.folder.exists() else ():
-            with suppress(FileNotFoundError):  # a partial file that has just been published
-                facts = path.stat()
-                found.append(
-                    StoredBlob(path.name, facts.st_size, datetime.fromtimestamp(facts.st_mtime, UTC))
-                )
-        return found
-
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            (self.folder / name).unlink(missing_ok=True)

@@ -6,10 +6,11 @@ from pathlib import Path
 import msgspec
 
 from cnnreg.errors import ConflictError, UsageError, listing
-from cnnreg.registry.blobs import measure_file, partial_file, publish
+from cnnreg.registry.blobs import measure_file
 from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import MANIFEST_FILE, MODEL_FILES, Manifest
 from cnnreg.registry.records import Version
+from cnnreg.storage.atomic import replacing
 
 
 class PulledManifest(Manifest, frozen=True, kw_only=True):
@@ -47,13 +48,11 @@ def pull(registry: Registry, version: Version, folder: Path, *, force: bool = Fa
     # The manifest goes first and comes last, so a folder that has one is whole.
     (folder / MANIFEST_FILE).unlink(missing_ok=True)
     for filename, source in sources.items():
-        with partial_file(folder) as partial:
+        with replacing(folder / filename) as partial:
             shutil.copyfile(source, partial)
-            publish(partial, folder / filename)
     for path in in_the_way:
         if path.name not in files:
             path.unlink(missing_ok=True)
-    with partial_file(folder) as partial:
+    with replacing(folder / MANIFEST_FILE) as partial:
         partial.write_bytes(manifest)
-        publish(partial, folder / MANIFEST_FILE)
     return [folder / filename for filename in (*files, MANIFEST_FILE)]

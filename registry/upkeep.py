@@ -9,12 +9,14 @@ import sqlalchemy as sql
 
 from cnnreg.errors import ConflictError, NotFoundError, UsageError, listing
 from cnnreg.registry import aliases, history, index, markers
-from cnnreg.registry.blobs import BLOB_NAME, PARTIAL_NAME, BlobStore, StoredBlob
+from cnnreg.registry.blobs import BLOB_NAME, BlobStore
 from cnnreg.registry.core import Registry
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.records import Version
 from cnnreg.registry.references import Reference
 from cnnreg.registry.schema import classes, models, now, settings, versions
+from cnnreg.storage.atomic import PARTIAL_NAME
+from cnnreg.storage.store import Entry
 
 GRACE = timedelta(days=7)
 PARTIAL_GRACE = timedelta(days=1)  # however short the grace, a file may still be being written
@@ -100,7 +102,7 @@ def collect_garbage(
         else:
             marker_store.remove(marked - known)
 
-    def is_garbage(entry: StoredBlob) -> bool:
+    def is_garbage(entry: Entry) -> bool:
         if PARTIAL_NAME.fullmatch(entry.name):
             return entry.written <= min(cutoff, now() - PARTIAL_GRACE)
         return bool(BLOB_NAME.fullmatch(entry.name)) and entry.written <= cutoff and entry.name not in used

@@ -20,11 +20,10 @@ from cnnreg.errors import CnnregError, UnavailableError, UsageError
 from cnnreg.images.crashes import recording_crashes
 from cnnreg.service.batch.ledger import Part
 from cnnreg.service.batch.scorer import Scorer, WorkerConfig
-from cnnreg.service.batch.storage import describe
-from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.devices import open_backend
 from cnnreg.service.inference.engine import Engine
+from cnnreg.storage import describe, store_for
 
 _UNITS_PER_ACTOR = 2  # one is read while the other's last images run
 _MOST_CORES_PER_ACTOR = 16

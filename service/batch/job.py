@@ -24,11 +24,11 @@ from cnnreg.service.batch.rows import count_errors, upgraded
 from cnnreg.service.batch.scorer import WorkerConfig
 from cnnreg.service.batch.shards import is_shard
 from cnnreg.service.batch.sources import Location, Source
-from cnnreg.service.batch.storage import describe
 from cnnreg.service.batch.streams import ahead
 from cnnreg.service.batch.units import Unit, Wanted
 from cnnreg.service.inference import protocols
 from cnnreg.service.inference.devices import choose_devices
+from cnnreg.storage import describe
 
 ROWS_BEFORE_JUDGING = 100
 _SECONDS_BETWEEN_LOCK_CHECKS = 5.0

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from cnnreg.errors import ConflictError, IntegrityError
 from cnnreg.service.batch.rows import kept_names, parquet_writer
-from cnnreg.service.batch.stores import store_for
+from cnnreg.storage import store_for
 
 FORMAT = 2  # rows of format 1 lack `label`, `probability` and `unfamiliar`
 RUNNING, FINISHED = "job.json", "finished.json"

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from cnnreg.datasets.samples import as_text
 from cnnreg.errors import ConflictError, InputError, IntegrityError, UsageError
 from cnnreg.service.batch import formats
+from cnnreg.service.batch.large_files import open_large
 from cnnreg.service.batch.ledger import JobRecord, Ledger
 from cnnreg.service.batch.rows import upgraded
-from cnnreg.service.batch.storage import locate
-from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead
+from cnnreg.storage import locate, store_for
 
 _SUFFIXES = (".parquet", ".csv", ".jsonl")
 _PART_NAME = re.compile(r"part-\d{7}-[0-9a-f]{8}\.parquet")
@@ -61,7 +61,7 @@ class Output:
         """The rows of the finished output, in this schema or as they are stored."""
         for path in map(self._at, self._part_names()) if self.is_folder else [self._rows]:
             try:
-                with self.store.open(path) as file:
+                with open_large(path) as file:
                     for batch in pq.ParquetFile(file, pre_buffer=False).iter_batches(1024, use_threads=False):
                         table = pa.Table.from_batches([batch])
                         yield upgraded(table, schema) if schema else table

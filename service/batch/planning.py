@@ -16,10 +16,10 @@ from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.service.batch.ledger import FINISHED, RUNNING, JobRecord, ScoreSettings
 from cnnreg.service.batch.outputs import Output
 from cnnreg.service.batch.sources import Location
-from cnnreg.service.batch.stores import store_for
 from cnnreg.service.inference import protocols
 from cnnreg.service.requests.ensemble import Ensemble, as_routed
 from cnnreg.service.requests.operations import DEFAULT_TOP, Classify
+from cnnreg.storage import store_for
 
 _OPTIONS = ("column", "tta", "scales", "top", "probabilities", "features", "keep")
 _ROWS_COMPARED = 32  # to recognise a folder that has moved

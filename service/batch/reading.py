@@ -3,19 +3,19 @@
 import math
 import posixpath
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 from cnnreg.datasets.parquet import Cells
 from cnnreg.datasets.samples import as_text
 from cnnreg.errors import InputError, UnavailableError
-from cnnreg.images import MAX_BYTES
+from cnnreg.images.limits import MAX_BYTES, check_length
 from cnnreg.service.batch.shards import Shard, is_shard
 from cnnreg.service.batch.sources import File
-from cnnreg.service.batch.storage import S3, TooLongError
-from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead, in_background
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.requests.local import CHUNK_BYTES, Chunk, chunked
+from cnnreg.storage import S3, store_for
 
 _CHUNKS_AHEAD, _BYTES_AHEAD = 4, 128 * 2**20
 _GUESS_DECAY = 0.98  # per file, so that one large file doesn't slow the rest for long
@@ -85,33 +85,31 @@ def _read_run(unit: Unit) -> Iterator[Item]:
     def share(group: _Group) -> float:
         return sum(room for _, room in group) / _BYTES_AHEAD
 
-    for items in ahead(_read_group, groups(), store.readers, share):
+    for items in ahead(lambda group: list(starmap(_read_file, group)), groups(), store.readers, share):
         guess = max(least, int(guess * _GUESS_DECAY ** len(items)))
         for item in items:
-            origin, content = _read_file(item) if isinstance(item, File) else item
+            while isinstance(item, File):
+                item = _read_file(item, MAX_BYTES)
+            origin, content = item
             if isinstance(content, bytes) and 2 * len(content) > guess:
                 guess = 2 * len(content)
             yield origin, content
 
 
-def _read_group(group: _Group) -> list[Item | File]:
-    """Read the files. One that needs more than its room comes back unread."""
-    items: list[Item | File] = []
-    for file, room in group:
-        try:
-            items.append(_read_file(file, room))
-        except TooLongError:
-            items.append(file)
-    return items
-
-
-def _read_file(file: File, longest: int = MAX_BYTES) -> Item:
+def _read_file(file: File, room: int) -> Item | File:
+    """Read an image. One that is within the limit but needs more than its room comes back unread."""
+    content: bytes | InputError | None
+    stamp = None
     try:
         if not file.path:
             raise InputError("this row of the list has no path")
-        content, stamp = store_for(file.path).read_image(file.path, longest)
+        content, stat = store_for(file.path).read_within(file.path, room)
+        stamp = stat.stamp
+        check_length(stat.size)
     except InputError as error:
-        content, stamp = error, None
+        content = error
+    if content is None:
+        return file
     if stamp is None:
         _check_still_mounted(file)
     return Provenance(file.name, stamp or (file.stat and file.stat.stamp), cells=file.cells), content

@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from cnnreg.datasets.parquet import Cells
 from cnnreg.errors import ConflictError, InputError
+from cnnreg.images import MAX_BYTES
 from cnnreg.service.batch.progress import Progress
 from cnnreg.service.batch.sources import File
-from cnnreg.service.batch.storage import S3
-from cnnreg.service.batch.stores import store_for
 from cnnreg.service.batch.streams import ahead
 from cnnreg.service.batch.units import Wanted
+from cnnreg.storage import S3, store_for
 
 # Without --allow-loss, a revision may lose this share of the good rows, within these bounds.
 LOSS_SHARE, LOSS_AT_LEAST, LOSS_AT_MOST = 0.1, 5, 1000
@@ -193,7 +193,11 @@ class Revision:
 
 def _can_read(path: str) -> bool:
     """Whether the file can be read, which its row can't tell, as that has the stamp of the listing."""
-    return store_for(path).read_image(path)[1] is not None
+    try:
+        store_for(path).read_within(path, MAX_BYTES)
+    except InputError:
+        return False
+    return True
 
 
 def _stamps(files: Sequence[File]) -> Iterator[str | None]:

@@ -18,7 +18,6 @@ from cnnreg.registry import Version
 from cnnreg.service.batch import rows
 from cnnreg.service.batch.ledger import Part, Parts, ScoreSettings
 from cnnreg.service.batch.reading import Place, Provenance, read
-from cnnreg.service.batch.storage import S3
 from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.batches import Results
 from cnnreg.service.inference.engine import Engine
@@ -26,6 +25,7 @@ from cnnreg.service.inference.scores import NotFiniteError
 from cnnreg.service.inference.voting import VotingModel
 from cnnreg.service.requests.local import Loaded, Submit, chunk_size, stream, submitter
 from cnnreg.service.requests.operations import Classify
+from cnnreg.storage import S3
 
 # A part ends after this long, which is what a crash costs. The first ones are shorter.
 FIRST_PART_SECONDS, PART_SECONDS = 0.5, 4.0

@@ -14,8 +14,8 @@ from cnnreg.errors import CnnregError, InputError, UnavailableError
 from cnnreg.images import has_image_extension, is_junk
 from cnnreg.images.limits import check_length
 from cnnreg.service.batch import tar
-from cnnreg.service.batch.storage import S3, LargeFile, describe
-from cnnreg.service.batch.stores import store_for
+from cnnreg.service.batch.large_files import LargeFile, open_large
+from cnnreg.storage import S3, describe
 from cnnreg.tables import SHARD_SUFFIXES
 
 _SUFFIXES = (*SHARD_SUFFIXES, *ARRAY_SUFFIXES)
@@ -41,7 +41,7 @@ class Shard:
         members = {"zip": self._zip, "parquet": self._parquet}.get(suffix, self._tar)
         if self._path.lower().endswith(ARRAY_SUFFIXES):
             members = self._array
-        with store_for(self._path).open(self._path) as file:
+        with open_large(self._path) as file:
             try:
                 yield from members(file)
             except Exception as error:

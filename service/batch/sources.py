@@ -8,7 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
-from fsspec.utils import glob_translate
 
 from cnnreg.datasets.annotations import find_listed
 from cnnreg.datasets.finding import ImageFinder, lead_to_files
@@ -19,9 +18,10 @@ from cnnreg.datasets.samples import Remark, as_text
 from cnnreg.datasets.webdataset import expand_braces
 from cnnreg.errors import NotFoundError, UsageError, listing
 from cnnreg.images import has_image_extension, is_junk
+from cnnreg.service.batch.large_files import open_large
 from cnnreg.service.batch.shards import is_shard
-from cnnreg.service.batch.storage import S3, WILDCARD, Stat, locate
-from cnnreg.service.batch.stores import store_for
+from cnnreg.storage import S3, Stat, locate, store_for
+from cnnreg.storage.globs import WILDCARD, compile_glob
 from cnnreg.tables import Row, Table, beside, is_image_name, open_table
 
 _WILDCARD_OR_BRACES = re.compile(rf"{WILDCARD.pattern}|\{{[^{{}}]*(,|\.\.)")
@@ -66,7 +66,7 @@ class Location:
             if not (self.store.stat(path) or self.store.is_folder(path)):
                 raise NotFoundError(f"{self.name} names {as_text(path)}, which does not exist")
         try:
-            glob_translate(pattern)
+            compile_glob(pattern)
         except ValueError:
             raise UsageError(f"in {self.name}, ** must stand alone between slashes") from None
 
@@ -130,10 +130,10 @@ class Source:
                 return
             self.location.check(pattern)
             pattern += "/**"
-        matches = re.compile(glob_translate(pattern)).match
+        matches = compile_glob(pattern).match
         for name, stat in self._store.search(folder, pattern):
             path, unlisted = f"{folder}/{name}", name[-1] == "/"
-            if self._ignore(path) or not (pattern == "**" or unlisted or matches(name)):
+            if self._ignore(path) or (is_junk(name) if unlisted else not (pattern == "**" or matches(name))):
                 continue
             if unlisted or ((has_image_extension(name) or is_shard(name)) and not is_junk(name)):
                 yield File(self._prefix + as_text(name), path, stat, unlisted)
@@ -141,7 +141,7 @@ class Source:
                 self.passed_over += 1
 
     def _list(self) -> Iterator[File]:
-        with self._store.open(self.location.path) as file:
+        with open_large(self.location.path) as file:
             table = open_table(file, self.location.name)
             if self._column is not None:
                 table.path_column = _column(table, self._column)

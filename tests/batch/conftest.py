@@ -1,7 +1,8 @@
 import pytest
 
 from cnnreg.registry import Registry
-from cnnreg.service.batch import storage, units
+from cnnreg.service.batch import units
+from cnnreg.storage import store
 from tests.batch.support import fill
 from tests.support import register_tiny
 
@@ -28,4 +29,4 @@ def photos(registry):
 @pytest.fixture(autouse=True)
 def _small_units_and_short_pauses(monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 8)
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(store, "RETRY_PAUSES", (0.01, 0.01))

@@ -9,32 +9,32 @@ import threading
 import pytest
 
 from cnnreg.errors import UnavailableError
-from cnnreg.service.batch import storage
-from cnnreg.service.batch.disk import Disk
 from cnnreg.service.batch.streams import ahead
+from cnnreg.storage import store
+from cnnreg.storage.disk import Disk
 from tests.batch.support import image, put
 from tests.serving import eventually
 
 pytestmark = pytest.mark.usefixtures("registry")
 
-REAL_PAUSES = storage.RETRY_PAUSES
+REAL_PAUSES = store.RETRY_PAUSES
 
 
 def test_retries_are_spread_and_outlast_a_restart_once_the_store_has_answered(monkeypatch):
     def pauses_until_it_gives_up(disk):
         pauses = []
         with monkeypatch.context() as patch:
-            patch.setattr(storage.time, "sleep", pauses.append)
+            patch.setattr(store.time, "sleep", pauses.append)
             patch.setattr(os, "fstat", lambda _: os.read(-1, 1))
             with pytest.raises(UnavailableError):
-                disk.read_image("a.png")
+                disk.read_within("a.png", 2**20)
         return pauses
 
-    monkeypatch.setattr(storage, "RETRY_PAUSES", REAL_PAUSES)
+    monkeypatch.setattr(store, "RETRY_PAUSES", REAL_PAUSES)
     put("a.png", image(0))
     disk = Disk()
     assert sum(pauses_until_it_gives_up(disk)) < 25
-    disk.read_image("a.png")
+    disk.read_within("a.png", 2**20)
     first, second = pauses_until_it_gives_up(disk), pauses_until_it_gives_up(disk)
     assert min(sum(first), sum(second)) > 60
     assert not set(first) & set(second)

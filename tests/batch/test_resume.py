@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from cnnreg.errors import ConflictError, InputError, IntegrityError, UnavailableError, UsageError
 from cnnreg.registry import aliases
 from cnnreg.service.batch import job, scorer, units
-from cnnreg.service.batch.disk import Disk
 from cnnreg.service.batch.ledger import Part, longest_chain
 from cnnreg.service.batch.sources import File
+from cnnreg.storage.disk import Disk
 from tests.batch.support import (
     assert_same,
     fill,

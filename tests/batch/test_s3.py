@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from cnnreg.errors import AccessError, ConflictError, NotFoundError, UnavailableError
-from cnnreg.service.batch import bucket as bucket_module
-from cnnreg.service.batch import job, storage, stores, units
+from cnnreg.service.batch import job, large_files, units
 from cnnreg.service.batch.sources import Source
+from cnnreg.storage import bucket as bucket_module
+from cnnreg.storage import store_for
 from tests.batch.proxy import Proxy
 from tests.batch.support import (
     assert_same,
@@ -34,7 +35,7 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
 @pytest.fixture(autouse=True)
 def _reconnect(s3_server, monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 32)
-    stores._bucket.cache_clear()
+    bucket_module._client.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_more_keys_than_a_page_holds_are_scored_into_a_bucket_and_updated(s3, pl
 
 
 def test_lists_globs_and_shards(s3, place, monkeypatch):
-    monkeypatch.setattr(storage._Blocks, "SIZE", 20_000)
+    monkeypatch.setattr(large_files._Blocks, "SIZE", 20_000)
     photos = fill("photos", 30)
     upload(s3, place, photos)
     listed = "\n".join([*(f"../{name}" for name in photos), "gone.png", "empty.png"])
@@ -157,7 +158,7 @@ def test_a_live_job_keeps_its_output_and_a_killed_one_gives_it_up(s3, place, mon
 def test_of_jobs_that_race_for_an_abandoned_lease_one_wins(s3, place, monkeypatch):
     monkeypatch.setattr(bucket_module, "LEASE_SECONDS", 1.0)
     s3.pipe(f"{place}/lock", b"a dead job")
-    store, everyone_tried, winners = stores.store_for(place), threading.Barrier(8), []
+    store, everyone_tried, winners = store_for(place), threading.Barrier(8), []
 
     def race():
         with contextlib.ExitStack() as stack:
@@ -188,7 +189,7 @@ def test_a_job_that_lost_its_lease_publishes_nothing(s3, place, photos, monkeypa
 
 @pytest.mark.parametrize("fault", ["busy", "cut"])
 def test_passing_faults_leave_no_trace(s3, place, photos, proxy, monkeypatch, fault):
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0.01,) * 6)
+    monkeypatch.setattr("cnnreg.storage.store.RETRY_PAUSES", (0.01,) * 6)
     upload(s3, place, photos)
     proxy.fault = lambda request: fault if proxy.seen[request] <= 3 and b"000007.png" in request else None
     assert score(f"{place}/photos").errors == 0
@@ -214,6 +215,6 @@ def test_a_missing_bucket_and_wrong_credentials_are_named(place, photos, monkeyp
     with pytest.raises(NotFoundError, match="no bucket absent"):
         score(output="s3://absent/out.csv")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    stores._bucket.cache_clear()
+    bucket_module._client.cache_clear()
     with pytest.raises(AccessError, match="check your AWS credentials"):
         score(f"{place}/photos")

@@ -9,7 +9,7 @@ import pytest
 
 from cnnreg.errors import InputError, NotFoundError, UsageError
 from cnnreg.images import MAX_BYTES
-from cnnreg.service.batch import storage
+from cnnreg.service.batch import large_files
 from cnnreg.service.batch.sources import Source
 from tests.batch.support import assert_same, image, put, rows, score, sources, tar, undisturbed
 
@@ -136,7 +136,7 @@ def _hugging_face(members):
     ],
 )
 def test_a_shard_gives_the_rows_of_its_files(photos, monkeypatch, name, pack, passed_over):
-    monkeypatch.setattr(storage._Blocks, "SIZE", 1000)
+    monkeypatch.setattr(large_files._Blocks, "SIZE", 1000)
     members = []
     for at, photo in enumerate(photos):
         members += [(photo, Path(photo).read_bytes()), (f"{at}.cls", b"3"), (f"._{at}.jpg", b"fork")]

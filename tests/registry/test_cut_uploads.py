@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
-from s3fs import S3FileSystem
 
 from cnnreg.errors import UnavailableError
 from cnnreg.registry import upkeep
+from cnnreg.storage.bucket import _client
 from tests.registry.support import add
 
 pytestmark = pytest.mark.integration
@@ -53,8 +53,8 @@ def test_a_cut_upload_spares_the_copy_that_is_stored(registry, monkeypatch):
         monkeypatch.context() as patch,
     ):
         patch.setenv("AWS_ENDPOINT_URL_S3", url)
-        S3FileSystem.clear_instance_cache()
+        _client.cache_clear()
         with pytest.raises(UnavailableError):
             add(registry, content=content)
-    S3FileSystem.clear_instance_cache()
+    _client.cache_clear()
     assert upkeep.verify(registry).problems == []

@@ -200,6 +200,6 @@ import sys, cnnreg.registry.references
 assert "sqlalchemy" not in sys.modules
 from cnnreg.registry import Registry
 Registry({str(tmp_path)!r}).check_writable()
-assert not {{"alembic", "s3fs", "psycopg", "numpy"}} & set(sys.modules)
+assert not {{"alembic", "fsspec", "filelock", "psycopg", "numpy"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

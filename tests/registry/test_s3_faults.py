@@ -3,16 +3,15 @@
 import hashlib
 import random
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from s3fs import S3FileSystem
 
 from cnnreg.errors import AccessError, UnavailableError
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.s3 import S3Store
-from cnnreg.service.batch import storage
-from cnnreg.service.batch.bucket import Bucket
+from cnnreg.storage.bucket import Bucket, _client
 
 CONTENT = random.Random(0).randbytes(17 * 2**20)  # more than one block
 BLOB = Blob(hashlib.sha256(CONTENT).hexdigest(), len(CONTENT))
@@ -32,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, body, status=200, cut_at=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", '"1"')
         self.send_header("Connection", "close")
         self.end_headers()
         if self.command != "HEAD":
@@ -54,9 +54,10 @@ def server(tmp_path, monkeypatch):
             "XDG_CACHE_HOME": str(tmp_path),
         }.items():
             monkeypatch.setenv(variable, value)
-        S3FileSystem.clear_instance_cache()
+        monkeypatch.setattr("cnnreg.storage.store.RETRY_PAUSES", (0.01,) * 10)
+        _client.cache_clear()
         yield server
-        S3FileSystem.clear_instance_cache()
+        _client.cache_clear()
         server.shutdown()
 
 
@@ -87,10 +88,28 @@ def test_a_download_that_is_always_cut_is_an_outage(server):
 def test_a_missing_bucket_is_not_a_missing_file(server):
     store, server.answer = S3Store("s3://bucket/id"), refusing(404, "NoSuchBucket")
     for attempt in (lambda: store.fetch(BLOB), lambda: store.measure(BLOB), store.entries):
-        with pytest.raises(UnavailableError, match="no such bucket"):
+        with pytest.raises(UnavailableError, match="there is no bucket"):
             attempt()
     server.answer = refusing(404, "NoSuchKey")
     assert store.fetch(BLOB) is None
+
+
+def test_the_registry_reports_refused_keys_as_an_outage_and_not_as_a_callers_fault(server):
+    server.answer = refusing(403, "InvalidAccessKeyId")
+    store = S3Store("s3://bucket/id")
+    for attempt in (partial(store.fetch, BLOB), partial(store.holds, BLOB), store.entries):
+        with pytest.raises(UnavailableError, match="check your AWS credentials"):
+            attempt()
+
+
+def test_keys_may_come_from_a_profile_in_a_credentials_file(server, monkeypatch, tmp_path):
+    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = filed\naws_secret_access_key = secret\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    server.answer = lambda request: request.reply(request.headers["Authorization"])
+    assert b"Credential=filed/" in Bucket().read("s3://bucket/echo")
 
 
 def test_a_listing_may_start_with_an_empty_page(server):
@@ -104,8 +123,7 @@ def test_a_listing_may_start_with_an_empty_page(server):
 
 
 @pytest.mark.parametrize(("code", "error"), [("AccessDenied", AccessError), ("SlowDown", UnavailableError)])
-def test_objects_that_were_not_deleted_are_reported(server, monkeypatch, code, error):
-    monkeypatch.setattr(storage, "RETRY_PAUSES", (0.01,))
+def test_objects_that_were_not_deleted_are_reported(server, code, error):
     result = f"<DeleteResult><Error><Key>folder/a.png</Key><Code>{code}</Code></Error></DeleteResult>"
     server.answer = lambda request: request.reply(result if request.command == "POST" else ONE_OBJECT)
     with pytest.raises(error, match=r"folder/a\.png"):
@@ -114,6 +132,6 @@ def test_objects_that_were_not_deleted_are_reported(server, monkeypatch, code, e
 
 def test_a_refused_read_names_the_permission_that_a_missing_object_needs(server):
     server.answer = refusing(403, "AccessDenied")
-    for attempt in (Bucket().read_image, Bucket().stat):
+    for attempt in (partial(Bucket().read_within, longest=1), Bucket().stat):
         with pytest.raises(AccessError, match="s3:ListBucket"):
             attempt("s3://bucket/gone.png")

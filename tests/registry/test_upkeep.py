@@ -5,9 +5,9 @@ from sqlalchemy import text
 
 from cnnreg.errors import ConflictError, IntegrityError, NotFoundError, UsageError
 from cnnreg.registry import Registry, aliases, upkeep
-from cnnreg.registry.blobs import partial_name
 from cnnreg.registry.manifest import CLASSIFIER
 from cnnreg.registry.schema import now
+from cnnreg.storage.atomic import partial_name
 from tests.registry.support import add, damage, plant, stored
 
 NO_GRACE = timedelta(0)

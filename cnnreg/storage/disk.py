@@ -7,34 +7,22 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-import filelock
-
 from cnnreg.errors import InputError
-from cnnreg.images import MAX_BYTES, is_junk
-from cnnreg.images.limits import check_length
-from cnnreg.registry.blobs import partial_file, publish
-from cnnreg.service.batch.storage import (
-    LargeFile,
-    Stat,
-    Store,
-    TooLongError,
-    changed_while_read,
-    describe,
-    glob_depth,
-    glob_levels,
-    in_use,
-    retrying,
-)
+from cnnreg.storage.atomic import publish, replacing
+from cnnreg.storage.globs import glob_depth, glob_levels
+from cnnreg.storage.store import Entry, Stat, Store, changed_while_read, describe, in_use, retrying
 
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
 _FAULTS_OF_ONE_FILE = _ABSENT | {errno.EACCES, errno.EPERM, errno.ENXIO}
 
 
 class Disk(Store):
-    readers, files_per_read = 4, 16
+    readers = 4  # threads; more would only contend for the interpreter
+    files_per_read = 16  # since a cached file is read faster than a thread wakes
 
     @retrying
     def stat(self, path: str) -> Stat | None:
@@ -44,10 +32,20 @@ class Disk(Store):
             if error.errno in _FAULTS_OF_ONE_FILE:
                 return None
             raise
-        return _stat(status) if stat.S_ISREG(status.st_mode) else None
+        return stat_of(status) if stat.S_ISREG(status.st_mode) else None
 
     def is_folder(self, path: str) -> bool:
         return Path(path).is_dir()
+
+    @retrying
+    def entries(self, folder: str) -> list[Entry]:
+        found = []
+        # Not glob(), which takes a folder that it may not read for an empty one.
+        for path in Path(folder).iterdir() if self.is_folder(folder) else ():
+            with suppress(FileNotFoundError):  # a partial file that has just been published
+                status = path.stat()
+                found.append(Entry(path.name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC)))
+        return found
 
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
         return self._walk(folder, depth, ())
@@ -64,7 +62,7 @@ class Disk(Store):
         def descend(prefix: str, here: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Stat | None]]:
             names = self._names(here, required=not prefix)
             if names is None:
-                if not (is_junk(prefix) or here.endswith("/lost+found")):
+                if not here.endswith("/lost+found"):
                     yield prefix, None
                 return
             if len(ancestors) < len(patterns):
@@ -88,7 +86,7 @@ class Disk(Store):
 
     @retrying
     def _names(self, folder: str, required: bool) -> Iterator[str] | None:
-        """A folder's names in order, with a slash after each subfolder's. None if listing it is forbidden."""
+        """List a folder in order, with a slash after each subfolder. None if listing it is forbidden."""
         try:
             with os.scandir(folder) as entries:
                 # They wait as one string, in a fifth of the memory of a list.
@@ -100,42 +98,34 @@ class Disk(Store):
         return (found[0] for found in re.finditer("[^\0]+", names))
 
     @retrying
-    def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
+    def read_within(self, path: str, longest: int) -> tuple[bytes | None, Stat]:
         try:
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
         except OSError as error:
             if error.errno in _FAULTS_OF_ONE_FILE:
                 what = "the folder can't be listed" if path.endswith("/") else "the file can't be read"
-                return InputError(f"{what}: {describe(error)}"), None
+                raise InputError(f"{what}: {describe(error)}") from None
             raise
         try:
             status = os.fstat(file)
             if not stat.S_ISREG(status.st_mode):
-                return InputError("this is not a file"), None
-            size, stamp = status.st_size, _stat(status).stamp
-            try:
-                check_length(size)
-            except InputError as error:
-                return error, stamp
-            if size > longest:
-                raise TooLongError
+                raise InputError("this is not a file")
+            if (size := status.st_size) > longest:
+                return None, stat_of(status)
             content = os.read(file, size)
             while len(content) < size and (more := os.read(file, size - len(content))):
                 content += more
-            return content, stamp
+            return content, stat_of(status)
         finally:
             os.close(file)
 
     @retrying
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
         with Path(path).open("rb") as file:
-            if _stat(os.fstat(file.fileno())) != stat:
+            if stat_of(os.fstat(file.fileno())) != stat:
                 raise changed_while_read(path)
             file.seek(start)
             return file.read(size)
-
-    def _open(self, path: str, stat: Stat) -> LargeFile:
-        return _LocalFile(self, path, stat)
 
     @retrying
     def read(self, path: str) -> bytes | None:
@@ -150,10 +140,8 @@ class Disk(Store):
 
     @contextmanager
     def writing(self, path: str) -> Iterator[IO[bytes]]:
-        with partial_file(Path(path).parent) as partial:
-            with partial.open("wb") as file:
-                yield file
-            publish(partial, Path(path))
+        with replacing(Path(path)) as partial, partial.open("wb") as file:
+            yield file
 
     @retrying
     def move(self, path: str, target: str) -> None:
@@ -168,6 +156,8 @@ class Disk(Store):
 
     @contextmanager
     def lock(self, path: str) -> Iterator[Callable[[], None]]:
+        import filelock  # slow to import, and the registry takes no such lock
+
         try:
             held = filelock.FileLock(path).acquire(blocking=False)
         except filelock.Timeout:
@@ -176,32 +166,7 @@ class Disk(Store):
             yield lambda: None  # the kernel keeps it for as long as the process lives
 
 
-class _LocalFile(LargeFile):
-    """Reads a range straight into the caller's bytes, and leaves reading ahead to the kernel."""
-
-    def __init__(self, disk: Disk, path: str, stat: Stat) -> None:
-        self._stat, self._descriptor = stat, -1
-        super().__init__(disk, path, stat)
-        with suppress(OSError):  # every read then takes the slow way, which reports it
-            self._descriptor = os.open(path, os.O_RDONLY)
-
-    def read_at(self, start: int, size: int) -> bytes:
-        try:
-            content = os.pread(self._descriptor, size, start)
-            if len(content) == size and _stat(os.fstat(self._descriptor)) == self._stat:
-                return content
-        except OSError:
-            pass
-        return self._read_range(start, size)  # opens the file again, retries and names the fault
-
-    def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-            self._descriptor = -1
-        super().close()
-
-
-def _stat(status: os.stat_result) -> Stat:
+def stat_of(status: os.stat_result) -> Stat:
     return Stat(status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
 
 

@@ -1,6 +1,8 @@
 """S3 and stores like it. Credentials and the endpoint come from the usual AWS settings."""
 
 import functools
+import math
+import os
 import tempfile
 import threading
 import time
@@ -8,46 +10,45 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import batched
+from pathlib import Path
 from typing import IO, Any
 
-from botocore.exceptions import NoCredentialsError, ParamValidationError
 from fsspec.asyn import sync
-from s3fs import S3FileSystem
 
-from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError
-from cnnreg.images import MAX_BYTES
-from cnnreg.images.limits import check_length
-from cnnreg.registry.s3 import error_code
-from cnnreg.service.batch.keys import etag, matching_keys
-from cnnreg.service.batch.storage import (
-    S3,
-    Stat,
-    Store,
-    TooLongError,
-    changed_while_read,
-    describe,
-    in_use,
-    retrying,
-)
+from cnnreg.errors import AccessError, CnnregError, InputError, NotFoundError, UsageError
+from cnnreg.storage.globs import matching_keys
+from cnnreg.storage.store import S3, Entry, Stat, Store, changed_while_read, describe, in_use, retrying
 
-LEASE_SECONDS = 10.0
+try:
+    from botocore.exceptions import NoCredentialsError, ParamValidationError
+    from s3fs.core import MAX_UPLOAD_PARTS, S3FileSystem
+except ImportError:
+    raise UsageError("s3:// addresses need s3fs: pip install 'cnnreg[s3]'") from None
+
+LEASE_SECONDS = 10.0  # that a job waits before it takes over from a dead one
+_PART_BYTES = 16 * 2**20  # of an upload, which holds four in memory
 _RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
-class Bucket(Store):
-    readers, files_per_read = 64, 1
+@functools.cache
+def _client(_pid: int) -> S3FileSystem:
+    """Make a process's one client. A forked child can't use its parent's."""
+    # botocore's second attempt saves an upload from starting again for one failed part.
+    settings = {"max_pool_connections": 2 * Bucket.readers, "retries": {"total_max_attempts": 2}}
+    client = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+    client.retries = 1  # `retrying` does the waiting
+    return client
 
-    def __init__(self) -> None:
-        settings = {"max_pool_connections": 2 * self.readers, "retries": {"total_max_attempts": 2}}
-        self._s3 = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
-        self._s3.retries = 1  # `retrying` does the waiting
+
+class Bucket(Store):
+    readers = 64  # threads, to hide each request's latency
+    files_per_read = 1
 
     @retrying
     def stat(self, path: str) -> Stat | None:
         if "/" in path.removeprefix(S3):
             with suppress(FileNotFoundError):
-                found = self._call("head_object", path)
-                return Stat(found["ContentLength"], etag(found))
+                return _stat(self._call("head_object", path))
         return None
 
     def is_folder(self, path: str) -> bool:
@@ -56,10 +57,16 @@ class Bucket(Store):
             options["ContinuationToken"] = page["NextContinuationToken"]  # a page may be empty but not last
         return bool(page.get("Contents"))
 
+    def entries(self, folder: str) -> list[Entry]:
+        return [Entry(name, each["Size"], each["LastModified"]) for name, each in self._matching(folder, "*")]
+
     def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
         return self.search(folder, "*" if depth == 1 else "**")
 
     def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+        return ((name, _stat(each, "Size")) for name, each in self._matching(folder, pattern))
+
+    def _matching(self, folder: str, pattern: str) -> Iterator[tuple[str, Any]]:
         return matching_keys(functools.partial(self._list, folder), _split(folder + "/")[1], pattern)
 
     @retrying
@@ -67,25 +74,17 @@ class Bucket(Store):
         return self._call("list_objects_v2", path, **options)
 
     @retrying
-    def read_image(self, path: str, longest: int = MAX_BYTES) -> tuple[bytes | InputError, str | None]:
+    def read_within(self, path: str, longest: int) -> tuple[bytes | None, Stat]:
         try:
-            found = self._call("get_object", path, longest=min(longest, MAX_BYTES))
+            found = self._call("get_object", path, longest=longest)
         except FileNotFoundError:
-            return InputError("there is no such object"), None
-        except InputError as error:
-            return error, None
-        try:
-            check_length(found["ContentLength"])
-        except InputError as error:
-            return error, etag(found)
-        if found["Body"] is None:
-            raise TooLongError
-        return found["Body"], etag(found)
+            raise InputError("there is no such object") from None
+        return found["Body"], _stat(found)
 
     @retrying
     def read_range(self, path: str, stat: Stat, start: int, size: int) -> bytes:
         found = self._call("get_object", path, Range=f"bytes={start}-{min(start + size, stat.size) - 1}")
-        if etag(found) != stat.stamp:
+        if _stat(found).stamp != stat.stamp:
             raise changed_while_read(path)
         return bytes(found["Body"])
 
@@ -100,6 +99,15 @@ class Bucket(Store):
         return None, None
 
     @retrying
+    def download(self, path: str, file: IO[bytes]) -> bool:
+        """Copy an object into an empty file, and say whether it exists. A retry resumes where it was cut."""
+        rest: dict[str, Any] = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+        with suppress(FileNotFoundError):
+            self._call("get_object", path, into=file, **rest)
+            return True
+        return False
+
+    @retrying
     def write(self, path: str, content: bytes) -> None:
         self._call("put_object", path, Body=content)
 
@@ -108,15 +116,22 @@ class Bucket(Store):
         with tempfile.NamedTemporaryFile() as file:
             yield file
             file.flush()
-            self._upload(path, file.name)
+            self.upload(path, Path(file.name))
 
     @retrying
-    def _upload(self, path: str, local: str) -> None:
-        self._s3.put_file(local, path, max_concurrency=2)
+    def upload(self, path: str, source: Path) -> None:
+        """Store a local file, in parts if it is large."""
+        part_bytes = max(_PART_BYTES, math.ceil(source.stat().st_size / MAX_UPLOAD_PARTS))
+        with _s3(path) as s3:
+            s3.put_file(str(source), path, chunksize=part_bytes, max_concurrency=4)
 
     @retrying
+    def copy(self, path: str, target: str) -> None:
+        with _s3(path) as s3:
+            s3.cp_file(path, target)
+
     def move(self, path: str, target: str) -> None:
-        self._s3.cp_file(path, target)
+        self.copy(path, target)
         self.remove(path)
 
     @retrying
@@ -131,7 +146,8 @@ class Bucket(Store):
     def _remove_all(self, path: str, names: Sequence[str]) -> None:
         bucket, prefix = _split(path + "/")
         doomed = [{"Key": prefix + name} for name in names]
-        answer = self._s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})
+        with _s3(path) as s3:
+            answer = s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": doomed, "Quiet": True})
         for refusal in answer.get("Errors", ()):  # they come in a successful answer
             if refusal["Code"] == "AccessDenied":
                 raise AccessError(
@@ -141,7 +157,7 @@ class Bucket(Store):
 
     @contextmanager
     def lock(self, path: str) -> Iterator[Callable[[], None]]:
-        """A lease: its holder keeps rewriting it, and whoever sees it stand still may take it.
+        """Hold a lease: its holder keeps rewriting it, and whoever sees it stand still may take it.
 
         No two clocks are compared, and conditional writes settle every race.
         """
@@ -169,7 +185,7 @@ class Bucket(Store):
                     self.remove(path)
 
     def _await_silence(self, path: str) -> bytes | None:
-        """The lease that a dead job left, if any."""
+        """Watch the lease for its whole term, and return it if a dead job left it."""
         first, deadline = self.read(path), time.monotonic() + LEASE_SECONDS
         lease = first
         while lease is not None and time.monotonic() < deadline:
@@ -187,44 +203,67 @@ class Bucket(Store):
         try:
             self._call("put_object", path, Body=holder + uuid.uuid4().hex.encode(), **condition)
         except OSError as error:
-            if error_code(error) not in _RACE_LOST:
+            if _error_code(error) not in _RACE_LOST:
                 raise
             if not (self.read(path) or b"").startswith(holder):  # else it lost to its own resent request
                 raise in_use(path) from None
 
-    def _call(self, method: str, path: str, longest: float = float("inf"), **options: Any) -> Any:
-        """One request and its body. s3fs's own calls list whole prefixes, and ask twice for an object."""
+    def _call(
+        self, method: str, path: str, longest: float = math.inf, into: IO[bytes] | None = None, **options: Any
+    ) -> Any:
+        """Make one request and read its body. s3fs's calls list whole prefixes, and ask twice for objects."""
         bucket, key = _split(path)
         if "Prefix" not in options:
             options["Key"] = key
-
-        try:
-            answer = self._s3.call_s3(method, Bucket=bucket, **options)
+        with _s3(path, reading=method in ("get_object", "head_object")) as s3:
+            answer = s3.call_s3(method, Bucket=bucket, **options)
             if body := answer.get("Body"):
-                answer["Body"] = sync(self._s3.loop, _content, body, answer["ContentLength"] <= longest)
-            return answer
-        except ParamValidationError:
-            raise InputError(f"{path} is not the address of an object") from None
-        except (OSError, NoCredentialsError) as error:
-            if error_code(error) == "NoSuchBucket":
-                raise NotFoundError(f"there is no bucket {bucket}") from None
-            if error_code(error) == "InvalidObjectState":
-                raise InputError("the object is archived; restore it first") from None
-            if isinstance(error, PermissionError | NoCredentialsError):
-                advice = "check your AWS credentials"
-                if method in ("get_object", "head_object") and error_code(error) in ("AccessDenied", "403"):
-                    advice += (
-                        ", and that they have s3:ListBucket, without which a missing object is refused too"
-                    )
-                raise AccessError(f"can't use {path}: {describe(error)}; {advice}") from None
-            raise
+                answer["Body"] = sync(s3.loop, _content, body, answer["ContentLength"] <= longest, into)
+        return answer
 
 
-async def _content(body: Any, wanted: bool) -> bytes | None:
+@contextmanager
+def _s3(path: str, reading: bool = False) -> Iterator[S3FileSystem]:
+    """Give the client, and turn the refusals that no retry can mend into our errors."""
     try:
-        return await body.read() if wanted else None
+        yield _client(os.getpid())
+    except ParamValidationError:
+        raise InputError(f"{path} is not the address of an object") from None
+    except (OSError, NoCredentialsError) as error:
+        code = _error_code(error)
+        if code == "NoSuchBucket":
+            advice = "check AWS_ENDPOINT_URL and which account your keys are for"
+            raise NotFoundError(f"there is no bucket {_split(path)[0]}; {advice}") from None
+        if code == "InvalidObjectState":
+            raise InputError("the object is archived; restore it first") from None
+        if isinstance(error, PermissionError | NoCredentialsError):
+            advice = "check your AWS credentials"
+            if reading and code in ("AccessDenied", "403"):
+                advice += ", and that they have s3:ListBucket, without which a missing object is refused too"
+            raise AccessError(f"can't use {path}: {describe(error)}; {advice}") from None
+        raise
+
+
+def _error_code(error: BaseException) -> str | None:
+    """Return S3's own name for a fault that s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__, "response", None)
+    return response["Error"].get("Code") if response else None
+
+
+async def _content(body: Any, wanted: bool, into: IO[bytes] | None) -> bytes | None:
+    """Return a body, or write it `into` a file as it arrives."""
+    try:
+        if into is None:
+            return await body.read() if wanted else None
+        async for chunk in body.iter_chunks(2**16):
+            into.write(chunk)
+        return None
     finally:
         body.close()
+
+
+def _stat(found: Any, size: str = "ContentLength") -> Stat:
+    return Stat(found[size], found["ETag"].strip('"'))
 
 
 def _split(path: str) -> tuple[str, str]:
