@@ -129,7 +129,7 @@ def remove(
 def contenders(
     registry: Registry, alias: str, number: int, *, expect: int | None = None
 ) -> tuple[Version, Version]:
-    """The stable version and the one that would replace it, for a comparison before a `move`."""
+    """Return the stable version and the one that would replace it, to compare them before a `move`."""
     reference = parse_alias(alias)
     with registry.database.reading() as connection:
         candidate = _eligible(connection, reference, number)

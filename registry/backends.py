@@ -12,8 +12,8 @@ from sqlalchemy import URL, Connection, NullPool, create_engine, exc, make_url
 from cnnreg.errors import UnavailableError, UsageError
 
 INDEX_FILE = "cnnreg.db"
-LOCK_SECONDS = 60
-CONNECT_SECONDS = 5
+LOCK_SECONDS = 60  # that a writer waits for its turn; gc may hold the lock while it deletes files
+CONNECT_SECONDS = 5  # libpq itself would wait for minutes on a host that doesn't answer
 RESERVE_BYTES = 2 * 2**20  # the journal of a change to 500 pages
 
 
@@ -40,7 +40,7 @@ class SQLite:
         return sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
 
     def identity(self, connection: Connection) -> str:
-        """Only a copy under another name in the same folder shares this index's files."""
+        """Identify this index. Only a copy under another name in the same folder shares its files."""
         return self.file.name
 
     def may_exist(self) -> bool:
@@ -66,7 +66,7 @@ class SQLite:
             file.write(random.randbytes(max(0, RESERVE_BYTES - file.tell())))
 
     def check_creatable(self) -> None:
-        """Leaves nothing behind."""
+        """Raise if the registry's folder couldn't be made. Leaves nothing behind."""
         try:
             tempfile.TemporaryFile(dir=next(filter(Path.exists, self.file.parents))).close()
         except OSError as error:
@@ -115,7 +115,7 @@ class PostgreSQL:
         return str(self._shown)
 
     def identity(self, connection: Connection) -> str:
-        """Survives a clean restart, and differs in a restored dump or a clone of a running server.
+        """Identify the database: the same after a clean restart, but not in a restored dump or a clone.
 
         A clone has the same identifiers, but starts by recovery, which resets the server's statistics.
         So does a crash or a failover: nothing in the database tells those from a clone.
@@ -130,10 +130,10 @@ class PostgreSQL:
         return True
 
     def create(self) -> None:
-        """The database itself is its administrator's to create."""
+        """Do nothing: the database is its administrator's to create."""
 
     def release_reserve(self) -> None:
-        """The server's disk is its administrator's too."""
+        """Do nothing: the server's disk is its administrator's too."""
 
     def keep_reserve(self) -> None: ...
 
@@ -142,6 +142,7 @@ Backend = SQLite | PostgreSQL
 
 
 def backend_at(location: str | Path) -> Backend:
+    """Choose SQLite for a folder, or PostgreSQL for a URL."""
     # A mistyped URL must not become a folder with a password in its name.
     if not re.search(r"://|^\W*postgres(ql)?(\+\w+)?:|:[^/]*@|\bpassword\s*=", str(location), re.IGNORECASE):
         return SQLite(Path(location, INDEX_FILE))

@@ -48,22 +48,23 @@ class Registry:
         self._backend.engine.dispose()
 
     def route(self, reference: str) -> Route:
-        """Where a reference leads now. Cheap enough to poll."""
+        """Look up where a reference leads now. Cheap enough to poll."""
         parsed = Reference.parse(reference)
         with self.database.reading() as connection:
             return index.route(connection, parsed)
 
     def resolve(self, reference: str) -> Version:
-        """The version that a reference names; under a canary, the stable one."""
+        """Return the version that a reference names; under a canary, the stable one."""
         return self.route(reference).stable
 
     def find(self, name: str, fingerprint: str | None) -> Version | None:
+        """Return the live version of this name that has the fingerprint, if there is one."""
         check_name(name)
         with self.database.reading() as connection:
             return index.find(connection, name, fingerprint)
 
     def versions(self, name: str | None = None, *, deleted: bool = False) -> list[Summary]:
-        """By name, then number; with `deleted`, those that can be restored instead."""
+        """List the versions by name, then number; with `deleted`, those that can be restored instead."""
         if name is not None:
             check_name(name)
         named = [] if name is None else [versions.c.name == name]
@@ -76,7 +77,7 @@ class Registry:
             return index.summaries(connection, index.is_version(version.name, version.number))[0]
 
     def file(self, version: Version, filename: str) -> Path:
-        """A local, read-only copy whose hash has just been checked."""
+        """Return a local, read-only copy of a version's file, whose hash has just been checked."""
         files = version.manifest.files
         if filename not in files:
             raise NotFoundError(f"{version} has no {filename}; its files are: {listing(files)}")
@@ -131,6 +132,7 @@ class Registry:
         return version
 
     def attach(self, version: Version, kind: str, result: Mapping[str, Any]) -> None:
+        """Store a result, such as an evaluation, with a version."""
         with self.database.writing() as connection:
             index.attach(connection, version, kind, result)
 
@@ -148,20 +150,20 @@ class Registry:
                 history.record(connection, Reference(name), "note", None, number, note)
 
     def attachments(self, version: Version) -> list[Attachment]:
-        """Oldest first."""
+        """List the results attached to a version, oldest first."""
         query = select(attachments).filter_by(name=version.name, number=version.number).order_by("id")
         with self.database.reading() as connection:
             rows = connection.execute(query).all()
         return [Attachment(row.kind, row.created, msgspec.json.decode(row.result)) for row in rows]
 
     def store(self) -> BlobStore:
-        """Where the files of registered versions are."""
+        """Open the store that holds the files of registered versions."""
         if self._store is None:
             self._store = self._open_store(*self._place())
         return self._store
 
     def marker_store(self) -> BlobStore:
-        """Where the markers are: beside the files, in a folder of their own."""
+        """Open the store of the markers, which is a folder beside the files."""
         registry_id, blobs = self._place()
         return self._open_store(registry_id + markers.FOLDER_SUFFIX, blobs)
 

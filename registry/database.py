@@ -29,7 +29,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A registry that does not exist yet reads as empty, and is not created.
+        """Begin a read-only transaction. A registry that doesn't exist reads as empty, and isn't created.
 
         One of an older format is read as it is: it may be read-only, and older servers may still follow it.
         """
@@ -44,7 +44,10 @@ class Database:
 
     @contextmanager
     def writing(self, *, create: bool = False, urgent: bool = False) -> Iterator[Connection]:
-        """Only adding a version may `create` the registry: for any other write, its place is mistyped.
+        """Begin a transaction under the write lock.
+
+        Only adding a version may `create` the registry: for any other write, its place is mistyped.
+
 
         An `urgent` write may use the reserve of disk space, so that it works on a full disk.
         """

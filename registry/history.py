@@ -72,7 +72,7 @@ def record(
 
 
 def events(registry: Registry, reference: str | None = None, *, last: int | None = None) -> list[Event]:
-    """The history of a name, an alias, a version or the whole registry, oldest first."""
+    """List the history of a name, an alias, a version or the whole registry, oldest first."""
     subject = None if reference is None else Reference.parse(reference)
     with registry.database.reading() as connection:
         rows = _all_events(connection)
@@ -90,7 +90,7 @@ def events(registry: Registry, reference: str | None = None, *, last: int | None
 
 
 def last_changes(registry: Registry) -> dict[str, datetime]:
-    """The time of each name's newest event."""
+    """Return the time of each name's newest event."""
     with registry.database.reading() as connection:
         rows = _all_events(connection)
         query = select(rows.c.name, func.max(rows.c.time)).group_by(rows.c.name)

@@ -50,7 +50,7 @@ def is_version(name: str, number: int) -> ColumnElement[bool]:
 
 
 def decode_manifest(row: Row[*tuple[Any, ...]]) -> Manifest:
-    """A row's manifest, which lacks its labels and synsets."""
+    """Decode a row's manifest, which lacks its labels and synsets."""
     try:
         return msgspec.json.decode(row.manifest, type=Manifest)
     except msgspec.DecodeError as error:
@@ -58,6 +58,7 @@ def decode_manifest(row: Row[*tuple[Any, ...]]) -> Manifest:
 
 
 def newest(connection: Connection, *conditions: ColumnElement[bool]) -> Version | None:
+    """Load the highest-numbered version that meets the conditions, deleted or not."""
     query = readable(connection, versions).add_columns(classes.c.content).join(classes).where(*conditions)
     row = connection.execute(query.order_by(versions.c.number.desc()).limit(1)).first()
     if row is None:
@@ -84,6 +85,7 @@ def find(connection: Connection, name: str, fingerprint: str | None) -> Version 
 
 
 def numbered(connection: Connection, name: str, number: int) -> Version:
+    """Load a live version, or raise `NotFoundError`."""
     version = newest(connection, is_version(name, number), LIVE)
     if version is None:
         raise not_found(connection, Reference(name, number))
@@ -96,6 +98,7 @@ def alias_row(connection: Connection, name: str, alias: str | None) -> Row[*tupl
 
 
 def route(connection: Connection, reference: Reference) -> Route:
+    """Look up the version that a reference leads to, with any canary or shadow."""
     name = reference.name
     if reference.number is not None:
         return Route(numbered(connection, name, reference.number))
@@ -110,7 +113,7 @@ def route(connection: Connection, reference: Reference) -> Route:
 
 
 def not_found(connection: Connection, reference: Reference) -> NotFoundError:
-    """Why a reference leads nowhere, and what exists instead."""
+    """Make the error that says why a reference leads nowhere, and what exists instead."""
     name = reference.name
     if reference.number is not None and newest(connection, is_version(name, reference.number)):
         return NotFoundError(f"{reference} was deleted; `cnnreg restore {reference}` brings it back")
@@ -188,7 +191,7 @@ def attach(connection: Connection, version: Version, kind: str, result: Mapping[
 
 
 def check_labels(connection: Connection, name: str, labels: tuple[str, ...]) -> None:
-    """Deleted versions count too, as they can be restored."""
+    """Raise if the name's versions have other labels. Deleted ones count, as they can be restored."""
     version = newest(connection, versions.c.name == name)
     if version is None or (held := version.manifest.labels) == labels:
         return

@@ -15,7 +15,7 @@ class _Descent(msgspec.Struct):
 
 
 def children(registry: Registry, parent: Version) -> list[str]:
-    """The versions that were trained or quantized from this one, oldest first."""
+    """List the versions that were trained or quantized from this one, oldest first."""
     query = (
         select(versions.c.name, versions.c.number, versions.c.manifest)
         .where(index.LIVE, versions.c.manifest.contains(f'"parent":"{parent}"', autoescape=True))

@@ -71,7 +71,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
     @property
     def resize_size(self) -> tuple[int, int]:
-        """Height and width."""
+        """Height and width that an image is resized to."""
         return self.resize, self.resize_width or self.resize
 
     @property
@@ -126,7 +126,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.origin.kind != "untrained"
 
     def aligned(self, grid: Grid) -> Grid:
-        """Where a map's cells belong on the picture.
+        """Move a map's cells to where they belong on the picture.
 
         Padding can put a score's field off its crop's middle, by 16 pixels in a ResNet. But the network
         learnt to judge the crop, and its maps fit objects better when they are moved there.

@@ -22,13 +22,13 @@ _NAME = re.compile(r"(?P<name>.+)\.(?P<number>\d+)\.\d{8}T\d{12}|database-[0-9a-
 
 
 def of_versions(connection: Connection, *conditions: ColumnElement[bool]) -> set[str]:
-    """The markers of these versions. Copies give out the same numbers, so the time tells them apart."""
+    """Name the markers of these versions. Copies give out the same numbers, so the time tells them apart."""
     rows = connection.execute(select(*versions.c["name", "number", "created"]).where(*conditions))
     return {f"{name}.{number}.{created:%Y%m%dT%H%M%S%f}" for name, number, created in rows}
 
 
 def known(connection: Connection) -> set[str]:
-    """Every marker that this database accounts for."""
+    """Name every marker that this database accounts for."""
     home = str(connection.scalar(select(settings.c.home)))
     return of_versions(connection) | {f"database-{hashlib.sha256(home.encode()).hexdigest()[:16]}"}
 
@@ -38,6 +38,6 @@ def stored(store: BlobStore) -> set[str]:
 
 
 def as_references(markers: Sequence[str]) -> list[str]:
-    """NAME:NUMBER for each marker of a version."""
+    """Turn each marker of a version into NAME:NUMBER."""
     matches = filter(None, map(_NAME.fullmatch, markers))
     return [f"{found['name']}:{found['number']}" for found in matches if found["name"]]

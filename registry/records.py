@@ -55,7 +55,10 @@ class Route:
         return {role: version for role, version in roles.items() if version}
 
     def pick(self, image: bytes) -> Version:
-        """The same for the same bytes in every process. Raising the share only adds to the canary's."""
+        """Choose the stable version or the canary by the image's hash, and so alike in every process.
+
+        Raising the share only adds to the canary's images.
+        """
         if self.canary is None:
             return self.stable
         lot = int.from_bytes(hashlib.sha256(image).digest()[:4]) / 2**32
@@ -90,7 +93,7 @@ class Summary(msgspec.Struct, frozen=True):
 
     @property
     def alias_labels(self) -> list[str]:
-        """A candidate's come with its share, so that a plain name still marks the one stable version."""
+        """Name the version's aliases. A candidate's carry its share, so a plain name marks a stable one."""
         candidates = {"canary": self.canaries, "shadow": self.shadows}
         shared = (
             f"{alias} ({share:g}% {role})"

@@ -35,7 +35,7 @@ class Reference:
 
 
 def members(reference: str) -> list[str]:
-    """The models of `a+b`, each checked; a plain reference has one."""
+    """Split `a+b` into its models, and check each. A plain reference has one."""
     return [str(Reference.parse(member)) for member in reference.split("+")]
 
 
@@ -45,7 +45,7 @@ def check_name(name: str, of: str = "model") -> None:
 
 
 def checked_note(text: str | None) -> str | None:
-    """The note without the space around it, or None if it is blank."""
+    """Check a note and strip the space around it. Returns None if it is blank."""
     note = (text or "").strip()
     if len(note) > MAX_NOTE_LENGTH:
         raise UsageError(f"a note of {len(note):,} characters is too long; the limit is {MAX_NOTE_LENGTH:,}")

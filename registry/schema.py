@@ -47,12 +47,12 @@ def now() -> datetime:
 
 
 def format_of(connection: Connection) -> int:
-    """The format that `Database` found when it began this transaction. Only readers see an older one."""
+    """Return the format that `Database` found as it began this transaction. Only readers see an old one."""
     return int(connection.info.get("format", FORMAT))
 
 
 def readable(connection: Connection, table: Table) -> Select[*tuple[Any, ...]]:
-    """A query for all of the table's columns, with nulls for those that this registry's format lacks."""
+    """Select all of the table's columns, with nulls for those that this registry's format lacks."""
     return _readable(table, format_of(connection))
 
 

@@ -18,7 +18,7 @@ from cnnreg.registry.schema import classes, models, now, settings, versions
 from cnnreg.storage.atomic import PARTIAL_NAME
 from cnnreg.storage.store import Entry
 
-GRACE = timedelta(days=7)
+GRACE = timedelta(days=7)  # time to notice a mistaken delete, and to restore
 PARTIAL_GRACE = timedelta(days=1)  # however short the grace, a file may still be being written
 _MARKERS_PER_LOCK = 200  # so that other writers get their turn
 
@@ -54,6 +54,7 @@ def delete(registry: Registry, reference: str, note: str | None = None) -> Versi
 
 
 def restore(registry: Registry, reference: str, note: str | None = None) -> Version:
+    """Bring back a deleted version that `collect_garbage` has not yet removed."""
     name, number = _parse_numbered(reference)
     with registry.database.writing() as connection:
         deleted = sql.update(versions).where(index.is_version(name, number), ~index.LIVE)

@@ -9,7 +9,7 @@ from cnnreg.service.batch.job import JobSummary, Watcher
 from cnnreg.service.batch.planning import JobPlan
 from cnnreg.service.batch.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 10.0
+_SECONDS_BETWEEN_LINES = 10.0  # without a terminal, where every line stays in a log
 
 
 class Display(Watcher):
@@ -53,6 +53,7 @@ class Display(Watcher):
 
 
 def summarize(summary: JobSummary) -> str:
+    """Put a finished job's counts into a line for the user."""
     others = f", {_count(summary.passed_over, 'other file')} passed over" * bool(summary.passed_over)
     others += f", {_count(summary.dropped, 'row')} of deleted files dropped" * bool(summary.dropped)
     others += f", old rows kept for {_count(summary.unreadable, 'unreadable file')}" * bool(

@@ -25,6 +25,7 @@ def parquet(file: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
 
 @contextmanager
 def json_lines(file: IO[bytes]) -> Iterator[Write]:
+    """Give a function that writes a table's rows to the file as records, one a line."""
     encoder = msgspec.json.Encoder()
 
     def write(table: pa.Table) -> None:
@@ -40,6 +41,7 @@ def json_lines(file: IO[bytes]) -> Iterator[Write]:
 
 @contextmanager
 def csv(file: IO[bytes], schema: pa.Schema, ranks: int) -> Iterator[Write]:
+    """Give a function that writes a table to the file as CSV, with columns for each of the `ranks`."""
     with pyarrow.csv.CSVWriter(file, _flatten(schema.empty_table(), ranks).schema) as writer:
         yield lambda table: writer.write_table(_flatten(table, ranks))
 
@@ -62,5 +64,5 @@ def _flatten(table: pa.Table, ranks: int) -> pa.Table:
 
 
 def inert(column: pa.Array) -> pa.Array:
-    """The column, with a leading apostrophe in each text that a spreadsheet would run."""
+    """Put an apostrophe before each text that a spreadsheet would run."""
     return pc.replace_substring_regex(column, _FORMULA, r"'\1") if column.type == pa.string() else column

@@ -30,8 +30,8 @@ from cnnreg.service.inference import protocols
 from cnnreg.service.inference.devices import choose_devices
 from cnnreg.storage import describe
 
-ROWS_BEFORE_JUDGING = 100
-_SECONDS_BETWEEN_LOCK_CHECKS = 5.0
+ROWS_BEFORE_JUDGING = 100  # the error rate, so that a few bad files at the start stop no job
+_SECONDS_BETWEEN_LOCK_CHECKS = 5.0  # each takes two requests on S3
 
 
 class JobSummary(msgspec.Struct):

@@ -152,7 +152,7 @@ class Parts:
         return any(part.rows for chain in self.by_unit().values() for part in chain)
 
     def by_unit(self) -> dict[str, list[Part]]:
-        """For each unit, parts that follow one another from its first row, as far as any do."""
+        """List, for each unit, the parts that follow one another from its first row."""
         found = defaultdict(list)
         for name, stat in store_for(self.folder).walk(self.folder):
             # SeaweedFS stores an empty object for an upload that is cut short.
@@ -163,7 +163,7 @@ class Parts:
 
 
 def longest_chain(parts: Iterable[Part]) -> list[Part]:
-    """The parts that reach furthest without a gap. They can overlap, where Ray started a unit again."""
+    """Choose the parts that reach furthest without a gap. They overlap where Ray started a unit again."""
     ending_at: dict[float, Part] = {}
     for part in sorted(parts):
         if part.start == 0 or part.start in ending_at:

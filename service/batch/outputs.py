@@ -23,7 +23,10 @@ from cnnreg.storage import locate, store_for
 
 _SUFFIXES = (".parquet", ".csv", ".jsonl")
 _PART_NAME = re.compile(r"part-\d{7}-[0-9a-f]{8}\.parquet")
-_GROUP_ROWS, _GROUP_BYTES, _GROUPS_PER_FILE = 16384, 32 * 2**20, 16
+# A row group ends at either limit, since its writer and its readers hold it in memory.
+_GROUP_ROWS = 16384
+_GROUP_BYTES = 32 * 2**20
+_GROUPS_PER_FILE = 16  # in a folder, whose files then stay under about 512 MiB
 
 
 class Output:
@@ -43,7 +46,7 @@ class Output:
         self._rows = self.path if self._suffix == ".parquet" else f"{self.ledger.folder}/rows.parquet"
 
     def owns(self, path: str) -> bool:
-        """Whether a file is this output's, which may lie inside the source."""
+        """Say whether a file is this output's, which may lie inside the source."""
         if not path.startswith(self._home + "/"):
             return False
         name = self._within(path)
@@ -58,7 +61,7 @@ class Output:
         return any(not name.startswith((".", "_")) and not _PART_NAME.fullmatch(name) for name in names)
 
     def tables(self, schema: pa.Schema | None = None) -> Generator[pa.Table]:
-        """The rows of the finished output, in this schema or as they are stored."""
+        """Read the rows of the finished output, in this schema or as they are stored."""
         for path in map(self._at, self._part_names()) if self.is_folder else [self._rows]:
             try:
                 with open_large(path) as file:
@@ -71,12 +74,13 @@ class Output:
                 ) from None
 
     def adopt(self, job: JobRecord, paths: Iterable[str]) -> dict[str, str]:
-        """The renames that make these Parquet files the parts of a folder."""
+        """Return the renames that make these Parquet files the parts of a folder."""
         return {self._within(path): f"part-{at:07}-{job.run}.parquet" for at, path in enumerate(paths)}
 
     def join(
         self, job: JobRecord, tables: Iterable[pa.Table], schema: pa.Schema, ranks: int
     ) -> dict[str, str]:
+        """Write the rows into the ledger in their final form, and return the renames that publish them."""
         groups, staged = _regroup(tables), self.ledger.parts(job).folder + "/joined"
         if self.is_folder:
             paths: list[str] = []
@@ -89,6 +93,7 @@ class Output:
         return {self._within(staged): self._within(self._rows), **text}
 
     def publish(self, moves: dict[str, str]) -> None:
+        """Make the renames. After a crash, calling this again finishes them."""
         if self.is_folder:
             self.store.remove(self._at(self._file))
         list(ahead(self._move, moves.items(), self.store.readers))

@@ -31,11 +31,12 @@ from cnnreg.service.requests.responder import Responder
 
 log = logging.getLogger(__name__)
 
-LEAST_READERS, MOST_READERS = 2, 4  # for a GPU
-_CORES_PER_READER = 4
+LEAST_READERS, MOST_READERS = 2, 4  # processes for a GPU, which one interpreter can't feed
+_CORES_PER_READER = 4  # the rest are left for decoding
 
 
 def score_here(config: WorkerConfig, units: Iterable[Unit], devices: Sequence[str]) -> Generator[Part]:
+    """Score the units on this machine's devices, and yield each part once it is stored."""
     if list(devices) == ["cpu"]:  # reading is too small a part of its work to need a process
         with recording_crashes(config.crash_folder), Engine(open_backend("cpu")) as engine:
             yield from Scorer.beside(engine, config).score(units)
@@ -101,7 +102,7 @@ def _score_in_processes(
         reporting[reports] = name, process
 
     def collect() -> Iterator[Part]:
-        """A device comes before its readers, so that its own error is the one that is raised."""
+        """Yield the parts reported. A device is heard before its readers, so its own error is raised."""
         ready = wait(reporting, timeout=0.02)
         for pipe in [pipe for pipe in reporting if pipe in ready]:
             try:

@@ -11,10 +11,11 @@ from cnnreg.service.batch.shards import is_shard
 from cnnreg.service.batch.sources import File
 from cnnreg.service.batch.streams import in_background
 
-_BATCH_FILES = 512
-_PLACE_BYTES, _PLACES = 2**11, 2**14  # 32 MiB of compressed listing, which is about two million files
+_BATCH_FILES = 512  # compressed together, as their paths share most of their text
+_PLACE_BYTES = 2**11  # of compressed listing, for each place in the queue
+_PLACES = 2**14  # so 32 MiB in all, which is about two million files
 _FILES_AT_FULL_SPEED = 20_000  # ahead of the job; beyond them the listing serves only the estimate
-_REST_PER_SECOND_OF_LISTING = 9  # seconds
+_REST_PER_SECOND_OF_LISTING = 9  # seconds, so that it takes a tenth of the interpreter
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Progress:
 
     @property
     def total(self) -> int | None:
-        """Unknown at first. The finished shards stand for all."""
+        """The number of images, which is unknown at first. The finished shards stand for all."""
         if self.listed is None:
             return None
         images, size = self.listed
@@ -67,7 +68,7 @@ class Progress:
 
 
 def listed_ahead(files: Iterable[File], progress: Progress) -> Generator[File]:
-    """The same files, listed by a thread that runs ahead of the job and so finds the total early."""
+    """Yield the files from a thread that lists ahead of the job, and so finds the total early."""
     taken = 0
 
     def packed() -> Generator[bytes]:

@@ -17,7 +17,8 @@ from cnnreg.service.batch.units import Unit
 from cnnreg.service.requests.local import CHUNK_BYTES, Chunk, chunked
 from cnnreg.storage import S3, store_for
 
-_CHUNKS_AHEAD, _BYTES_AHEAD = 4, 128 * 2**20
+_CHUNKS_AHEAD = 4  # ready for the engine, to bridge a slow read
+_BYTES_AHEAD = 128 * 2**20  # being read at once, which bounds a reader's memory
 _GUESS_DECAY = 0.98  # per file, so that one large file doesn't slow the rest for long
 
 
@@ -46,7 +47,7 @@ _Group = list[tuple[File, int]]  # files for one thread, each with its room in b
 def read(
     units: Iterable[Unit], column: str | None, keep: Sequence[str], chunk_size: int
 ) -> Generator[Chunk[Place]]:
-    """The images that each unit still lacks."""
+    """Read, in chunks, the images that each unit still lacks."""
 
     def chunks() -> Generator[Chunk[Place]]:
         for unit in units:

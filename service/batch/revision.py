@@ -22,7 +22,8 @@ from cnnreg.service.batch.units import Wanted
 from cnnreg.storage import S3, store_for
 
 # Without --allow-loss, a revision may lose this share of the good rows, within these bounds.
-LOSS_SHARE, LOSS_AT_LEAST, LOSS_AT_MOST = 0.1, 5, 1000
+LOSS_SHARE = 0.1
+LOSS_AT_LEAST, LOSS_AT_MOST = 5, 1000  # rows
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -59,7 +60,7 @@ class Revision:
         self._database.close()
 
     def select(self, files: Iterable[File], progress: Progress) -> Iterator[Wanted]:
-        """The files to score."""
+        """Yield the files that must be scored again, or are new."""
         for batch in batched(files, 1024, strict=False):
             if self._update:
                 self._append([(name, file.cells) for file in batch for name in self._names(file, progress)])
@@ -109,7 +110,7 @@ class Revision:
             )
 
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
-        """The rows of the new output. Call `add` first."""
+        """Yield the rows of the new output. Call `add` first."""
         merged = self._database.execute(
             "SELECT content, cells FROM sequence CROSS JOIN rows USING (file) ORDER BY sequence.rowid, member"
         )

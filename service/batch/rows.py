@@ -31,6 +31,7 @@ _RANKED = re.compile(r"(index|label|probability)_\d+")  # CSV's columns
 
 
 def schema(vectors: Sequence[str], untrained: bool, kept: Sequence[str] = ()) -> pa.Schema:
+    """Make the output's schema, with these vector columns and the source's `kept` ones."""
     return pa.schema(
         {
             "source": pa.string(),
@@ -50,7 +51,7 @@ def schema(vectors: Sequence[str], untrained: bool, kept: Sequence[str] = ()) ->
 
 
 def kept_names(columns: Sequence[str]) -> list[str]:
-    """What the output calls the source's own columns: `label`, which is taken, becomes `source_label`."""
+    """Name the source's own columns for the output: `label`, which is taken, becomes `source_label`."""
     taken, names = set(schema(VECTORS, untrained=True).names), []
     for name in columns:
         while name.lower() in taken or _RANKED.fullmatch(name.lower()):  # SQL ignores case
@@ -61,7 +62,7 @@ def kept_names(columns: Sequence[str]) -> list[str]:
 
 
 def upgraded(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The stored rows in this schema. Those of format 1 gain the columns that they lack."""
+    """Convert stored rows to this schema. Those of format 1 gain the columns that they lack."""
     if "unfamiliar" not in table.column_names:
         added = _top_class(table["top"].combine_chunks()) | {"unfamiliar": pa.nulls(len(table), pa.bool_())}
         table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
@@ -70,7 +71,7 @@ def upgraded(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def at_rank(top: pa.ListArray, rank: int) -> pa.StructArray:
-    """Each row's prediction of this rank, from 0, or null for a row that failed."""
+    """Take each row's prediction of this rank, from 0, or null for a row that failed."""
     offsets = top.offsets.to_numpy()
     return top.values.take(pa.array(offsets[:-1] + rank, mask=np.diff(offsets) <= rank))
 
@@ -102,7 +103,7 @@ class TableMaker:
         before = np.concatenate([[0], answered.cumsum()]).astype(np.int32)
 
         def flat(name: str, dtype: type) -> tuple[pa.Array, Array]:
-            """A column's values, and where each row's begin."""
+            """Return a column's values, and where each row's begin."""
             values: Array = found.get(name, np.zeros((0, 0))).astype(dtype, copy=False)
             return pa.array(values.ravel()), before * values.shape[1]
 

@@ -29,7 +29,9 @@ from cnnreg.storage import S3
 
 # A part ends after this long, which is what a crash costs. The first ones are shorter.
 FIRST_PART_SECONDS, PART_SECONDS = 0.5, 4.0
-PART_ROWS, PART_BYTES = 8192, 8 * 2**20
+# It ends sooner at either of these limits, since it waits in memory.
+PART_ROWS = 8192
+PART_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class WorkerConfig:
 
     @property
     def crash_folder(self) -> Path:
-        """For the job's crash logs, which need a file system."""
+        """The folder for the job's crash logs, which need a file system."""
         folder = self.parts.folder
         if folder.startswith(S3):
             return user_cache_path("cnnreg") / "crashes" / posixpath.basename(folder)
@@ -81,12 +83,16 @@ class Scorer:
 
     @classmethod
     def beside(cls, engine: Engine, config: WorkerConfig) -> Scorer:
+        """Make a scorer for an engine in this process."""
         loaded = config.load(engine)
         submit = submitter(engine, partial(config.operation.reducer, loaded.models))
         return cls(config, submit, engine.backend.capacity.window)
 
     def score(self, units: Iterable[Unit]) -> Generator[Part]:
-        """Each part once it is stored. All units share one stream, so the engine never runs dry between."""
+        """Score the units, and yield each part once it is stored.
+
+        All units share one stream, so the engine never runs dry between them.
+        """
         writes: deque[Future[Part]] = deque()
         with (
             closing(read(units, self._column, self._keep, chunk_size(self._window))) as chunks,

@@ -25,7 +25,7 @@ from cnnreg.storage.globs import WILDCARD, compile_glob
 from cnnreg.tables import Row, Table, beside, is_image_name, open_table
 
 _WILDCARD_OR_BRACES = re.compile(rf"{WILDCARD.pattern}|\{{[^{{}}]*(,|\.\.)")
-_ROWS_INSPECTED = 100
+_ROWS_INSPECTED = 100  # at the start of a list, to tell paths from ids or bare names
 
 
 class File(msgspec.Struct, frozen=True, gc=False):
@@ -72,12 +72,12 @@ class Location:
 
     @property
     def real(self) -> str:
-        """The same for every way to spell it."""
+        """The source's path, which is the same for every way to spell it."""
         root = self.root if self.root.startswith(S3) else os.path.realpath(self.root)
         return as_text(f"{root}/{self.pattern}" if self.pattern else root)
 
     def prefix_under(self, name: str) -> str | None:
-        """What its files' names start with if it is called `name`. None if that has another pattern."""
+        """Return what its files' names start with if it is called `name`. None for another pattern."""
         if not self.pattern:
             return "" if name in ("", ".") else f"{name}/"
         pattern = as_text(self.pattern)

@@ -43,7 +43,7 @@ def ahead[Item, Result](
     threads: int,
     share: Callable[[Item], float] = lambda _: 0,
 ) -> Iterator[Result]:
-    """Like `map`, with up to `threads` calls under way. None starts once their items' shares reach 1."""
+    """Map in order, with up to `threads` calls under way. None starts once their items' shares reach 1."""
     with closing(DaemonPool(work, threads)) as pool:
         pending, shares = deque[Future[Result]](), deque[float]()
         for item in items:
@@ -57,7 +57,7 @@ def ahead[Item, Result](
 
 
 def in_background[Item](items: Generator[Item], most: int, places: Callable[[Item], int]) -> Generator[Item]:
-    """The same items, and the same exception, made by a thread that stays up to `most` places ahead."""
+    """Yield the same items, or exception, from a thread that stays up to `most` places ahead."""
     made: queue.Queue[tuple[Item, ...] | BaseException | None] = queue.Queue(most)
     unwanted = threading.Event()
 

@@ -11,12 +11,12 @@ _LINKS = (b"1", b"2")
 _PAX, _GNU_LONG_NAME = b"x", b"L"
 _FIELDS = struct.Struct("100s24x12s12x8sc188x155s12x").unpack  # name, size, checksum, type, prefix
 _ZEROS = bytes(BLOCK)
-_LONGEST_EXTENSION = 2**16
+_LONGEST_EXTENSION = 2**16  # bytes of a long name or PAX header; tarfile reads longer ones
 _UNUSUAL_RECORD = re.compile(rb" (?:size=|hdrcharset=|GNU\.sparse)")
 
 
 def read_member(read_at: Callable[[int, int], bytes], offset: int) -> tuple[bytes, str, int, int] | None:
-    """The type, name, start and size of the member at `offset`. None if it is damaged or unusual."""
+    """Read the type, name, start and size of the member at `offset`. None if it is damaged or unusual."""
     blocks = read_at(offset, 3 * BLOCK)  # enough for the usual extension and the header after it
     if blocks.startswith(_ZEROS):
         return END, "", offset, 0
@@ -39,7 +39,7 @@ def read_member(read_at: Callable[[int, int], bytes], offset: int) -> tuple[byte
 
 
 def padded(size: int) -> int:
-    """The size rounded up to whole blocks."""
+    """Round a size up to whole blocks."""
     return size + -size % BLOCK
 
 

@@ -11,7 +11,7 @@ import msgspec
 from cnnreg.service.batch.shards import is_shard
 from cnnreg.service.batch.sources import File
 
-TYPICAL_FILES = 4096
+TYPICAL_FILES = 4096  # in a unit. Stored keys depend on it, so a change makes stopped jobs start again
 
 
 class Wanted(NamedTuple):
