@@ -104,6 +104,7 @@ def test_the_kernel_converts_colours_as_littlecms_does(kernel, monkeypatch):
     assert np.abs(cut - expected).mean() < 0.4
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # it would land in a server's log
 def test_the_kernel_compiles_for_a_gpu(kernel, monkeypatch):
     from cupy._core import core
     from cupy.cuda import compiler

@@ -27,11 +27,12 @@ def compiled(function: Any, *, device: bool = False) -> Any:
         return jit.rawkernel(device=device)(function)
 
 
-def _device_function(function: Any) -> Any:
+def _device_rawkernel(function: Any) -> Any:
+    """Compile a helper of the kernel. CuPy warns of a decorator without "rawkernel" in its name."""
     return compiled(function, device=True)
 
 
-@_device_function
+@_device_rawkernel
 def _weight(distance: Any, bicubic: Any) -> Any:
     """Pillow's filters: the tent, and Keys's cubic with a = -0.5."""
     t = cp.abs(distance)
@@ -42,7 +43,7 @@ def _weight(distance: Any, bicubic: Any) -> Any:
     return ((cp.float32(2.5) - cp.float32(0.5) * t) * t - cp.float32(4)) * t + cp.float32(2)
 
 
-@_device_function
+@_device_rawkernel
 def _clipped(level: Any) -> Any:
     return min(max(level, cp.float32(0)), cp.float32(255))
 
