@@ -64,8 +64,8 @@ def _names_by_number(file: Path, used: set[int]) -> dict[int, str]:
         return {}
     if numbered or max(used) > len(names):
         return names
-    others = (set(map(whole_number, labels)) for labels in _labels_in_splits(file.parent))
-    for numbers in chain([used], others):
+    for labels in chain([set(map(str, used))], _labels_in_splits(file.parent)):
+        numbers = set(map(whole_number, labels))
         if 0 in numbers:
             return names
         if len(names) in numbers:

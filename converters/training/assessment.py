@@ -31,7 +31,7 @@ _ENOUGH_IMAGES = 10_000  # to fit a temperature or a covariance to
 
 
 class _Outputs(NamedTuple):
-    """A model's, for images that it was not trained on."""
+    """A model's outputs for images that it was not trained on."""
 
     classes: Tensor
     logits: Tensor
@@ -40,6 +40,8 @@ class _Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Assessment:
+    """A trained model's answers to images that were new to it, and what was fitted to those."""
+
     truth: NDArray[np.int64]
     answers: NDArray[np.int64]  # each by a model that neither learnt from its image nor was chosen by it
     cross_validated: int  # how many of them are training images
@@ -61,7 +63,7 @@ class Assessment:
 def assess_network(
     network: Network, trainer: Trainer, training: Examples, held_out: Examples, empty: Examples
 ) -> Assessment:
-    """For a network whose layers have all been trained, so that only the held-out images are new to it."""
+    """Assess a network whose layers have all been trained, so that only the held-out images are new to it."""
     world, (_, top) = World(trainer.world.device), network.split()
     known = network_features(network, training.take(_some_of_each(training.classes)), world, pooled)
     distance, width = Distance.fit(known.values, known.classes), known.values.shape[1]
@@ -80,7 +82,7 @@ def assess_output(
     empty: FeatureSet,
     folds: NDArray[np.intp],
 ) -> Assessment:
-    """For an output layer that started as `blank`. Images that have a fold are cross-validated."""
+    """Assess an output layer that started as `blank`. Images that have a fold are cross-validated."""
 
     def other_models() -> Iterator[_Outputs]:
         for fold in np.unique(folds[folds >= 0]):
@@ -121,6 +123,7 @@ def unbiased_answers(by_epoch: Sequence[NDArray[np.int64]], truth: NDArray[np.in
 
 
 def _deal(classes: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Each image's fold, with every class spread evenly over them."""
     return np.argsort(np.argsort(classes, kind="stable")) % FOLDS
 
 

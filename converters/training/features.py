@@ -29,14 +29,14 @@ class FeatureSet:
 
 
 def pooled(values: Tensor) -> Tensor:
-    """As the graphs' output `features` has them."""
+    """Average any maps, which gives the features as the graphs' output `features` has them."""
     return values.mean((2, 3)) if values.ndim == 4 else values
 
 
 def network_features(
     network: Network, examples: Examples, world: World, reduce: Callable[[Tensor], Tensor] = lambda x: x
 ) -> FeatureSet:
-    """From a torch network. `reduce` is applied to each batch, on the device."""
+    """Compute them with a torch network. `reduce` is applied to each batch, on the device."""
     trunk, _ = network.eval().split()
     network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     views, batches = centre_views(examples, world.device), []
@@ -52,7 +52,7 @@ def network_features(
 def version_features(
     registry: Registry, version: Version, parts: tuple[Examples, ...], world: World
 ) -> Iterator[FeatureSet]:
-    """From a version's graph, through the one inference path, for each part of the data."""
+    """Compute them with a version's graph, through the one inference path, for each part of the data."""
     device, total = str(world.device), sum(map(len, parts))
     with (
         Classifier([version], registry=registry, tta="center", features=True, device=device) as classifier,

@@ -119,7 +119,7 @@ class Trainer:
 
     @torch.no_grad()
     def measure(self, feed: Feed) -> Measurement:
-        """In full precision, as the exported graph will compute them."""
+        """Score the feed's images in full precision, as the exported graph will."""
         self.model.eval()
         if self.world.size > 1:  # each process has its own batch statistics; the leader's are the ones kept
             for buffer in self.model.buffers():
@@ -240,7 +240,7 @@ class Trainer:
         self.model.load_state_dict(state["model"])
 
     def _measure_format_1(self, state: dict[str, Any], validation: Feed) -> None:
-        """It has no answers, but the weights of its last epoch, and of its best by plain accuracy."""
+        """Recompute the answers that a checkpoint of format 1 lacks, from its best and last weights."""
         best = max(self.curves, key=lambda epoch: (epoch.val_accuracy, -epoch.val_loss))
         for number, weights in {best.epoch: state["best"], len(self.curves): state["model"]}.items():
             if weights:

@@ -40,6 +40,8 @@ _AXES_AS_INPUT = 18  # the opset from which ReduceL2 takes them so
 
 @dataclass(frozen=True)
 class Distance:
+    """From features to the nearest class's centre, in the space where the classes' spread is even."""
+
     directions: Tensor  # [F, directions], orthonormal
     shrinkage: Tensor  # [directions]: the share of each to take off, so that all vary alike
     centres: Tensor  # [classes, F], whitened
@@ -61,6 +63,7 @@ class Distance:
         return cls(directions, shrinkage, _whitened(means, directions, shrinkage))
 
     def points(self, features: Tensor) -> Tensor:
+        """The features in the centres' space: of unit length, then whitened."""
         return _whitened(_unit(features), self.directions, self.shrinkage)
 
     def __call__(self, features: Tensor) -> Tensor:
@@ -69,6 +72,8 @@ class Distance:
 
 @dataclass(frozen=True)
 class Detector:
+    """Flags an image whose distance exceeds the threshold, or that lies by an empty image's centre."""
+
     distance: Distance
     threshold: float
     empty_centres: Tensor

@@ -11,6 +11,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from cnnreg.cli.main import cli
+from cnnreg.converters.boxes.run import BoxJob, train_boxes
 from cnnreg.converters.convert import load_network, register_network
 from cnnreg.converters.quantization import quantize
 from cnnreg.converters.runtime import CpuSession
@@ -90,6 +91,19 @@ def test_a_pulled_version_keeps_the_flag(registry, lenet, tmp_path):
         CliRunner().invoke(cli, list(map(str, command)), catch_exceptions=False)
     with Classifier("lenet5", registry=tmp_path / "other", for_load=False) as classifier:
         assert [record.unfamiliar for record in classifier.classify(black_and_noise())] == [True, True]
+
+
+def test_a_version_with_a_box_head_keeps_the_flag(registry, lenet, fresh, tmp_path):
+    files = sorted(fresh.glob("*/?.png"))
+    rows = "".join(f"{file},{file.parent.name},4,4,30,30\n" for file in files)
+    (tmp_path / "boxes.csv").write_text("file,class,x0,y0,x1,y1\n" + rows)
+    job = BoxJob(boxes=tmp_path / "boxes.csv", parent=lenet, name="boxed", epochs=1, device="cpu")
+    flags = []
+    for version in (lenet, train_boxes(registry, job)):
+        with Classifier([version], registry=registry, for_load=False) as classifier:
+            flags.append([record.unfamiliar for record in classifier.classify([*black_and_noise(), *files])])
+    assert flags[0] == flags[1]
+    assert flags[1][:2] == [True, True]
 
 
 def test_the_flag_adds_under_3_percent_to_the_smallest_networks_products(registry, lenet):
