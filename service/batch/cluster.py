@@ -6,6 +6,7 @@ import pickle
 import re
 import socket
 import threading
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -26,9 +27,9 @@ from cnnreg.service.inference.engine import Engine
 from cnnreg.storage import describe, store_for
 
 _UNITS_PER_ACTOR = 2  # one is read while the other's last images run
-_MOST_CORES_PER_ACTOR = 16
-_CONNECT_SECONDS = 10
-_RETRIES = 20  # of a unit whose actor dies; Ray would go on for ever. A fatal image takes two
+_MOST_CORES_PER_ACTOR = 16  # on CPUs; a larger node gets several actors, each with its own interpreter
+_CONNECT_SECONDS = 10  # enough for a lost packet or two
+_MOST_ATTEMPTS = 20  # at a unit whose actor dies. Each fatal image in it takes two
 
 Batch = dict[str, Any]
 
@@ -36,7 +37,10 @@ Batch = dict[str, Any]
 def score_on_ray(
     config: WorkerConfig, units: Iterable[Unit], address: str, device: str, shared: list[str]
 ) -> Generator[Part]:
-    """Workers must see the `shared` files and folders at the same paths as the driver."""
+    """Score the units on a Ray cluster, and yield each part once it is stored.
+
+    Workers must see the `shared` files and folders at the same paths as the driver.
+    """
     if address.startswith("ray://"):
         raise UsageError(
             "Ray Data doesn't work through ray://; run on a node of the cluster, with --ray auto"
@@ -52,9 +56,10 @@ def score_on_ray(
         actors, resources = _actors(device)
         graphs = ray.put({digest: path.read_bytes() for digest, path in config.graphs.items()})
         faults: list[Exception] = []
-        scored = _dataset(units, faults).map_batches(
+        attempts = ray.remote(_Attempts).options(**_on_driver()).remote()
+        scored = _dataset(units, faults, attempts).map_batches(
             _Actor,
-            fn_constructor_args=(config, [graphs], resources, shared),
+            fn_constructor_args=(config, [graphs], resources, shared, attempts),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(
                 size=actors,  # fixed, or Ray would drop engines whenever the listing pauses
@@ -62,7 +67,6 @@ def score_on_ray(
                 max_concurrent_calls_per_actor=_UNITS_PER_ACTOR,
                 enable_true_multi_threading=True,
             ),
-            max_task_retries=_RETRIES,
             **resources,
         )
         for batch in scored.iter_batches(batch_size=None, prefetch_batches=0):
@@ -99,7 +103,7 @@ def _configure() -> None:
 
 
 def _actors(device: str) -> tuple[int, dict[str, int]]:
-    """How many actors fit, and what each takes: a GPU, or else the cores of the smallest node."""
+    """Work out how many actors fit, and what each takes: a GPU, or else the cores of the smallest node."""
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError("with --ray, --device is auto, cpu or cuda: Ray hands out the GPUs")
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -113,13 +117,14 @@ def _actors(device: str) -> tuple[int, dict[str, int]]:
     return int(sum(node["CPU"] // cores for node in nodes)), {"num_cpus": cores}
 
 
-def _dataset(units: Iterable[Unit], faults: list[Exception]) -> Any:
-    """The units as they are listed. Ray Data takes no iterator, so a task draws them from a queue.
+def _on_driver() -> dict[str, Any]:
+    """Return the options that keep work on the driver's node, where no lost worker takes it along."""
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
-    Both stay on the driver's node, where no lost worker can take them along.
-    """
-    here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
-    listed = Queue(maxsize=16, actor_options=here)
+
+def _dataset(units: Iterable[Unit], faults: list[Exception], attempts: Any) -> Any:
+    """Stream the units as they are listed. Ray Data takes no iterator, so a task draws them from a queue."""
+    listed = Queue(maxsize=16, actor_options=_on_driver())
 
     def offer() -> None:
         try:
@@ -133,20 +138,43 @@ def _dataset(units: Iterable[Unit], faults: list[Exception]) -> Any:
             listed.put(None)
 
     def draw(_: Batch) -> Iterator[Batch]:
-        return ({"unit": [unit]} for unit in iter(listed.get, None))
+        # Run again, it would lack the units that it had drawn, and might wait for ever for the last.
+        if ray.get(attempts.count.remote("listing")) > 1:
+            raise UnavailableError("the task that hands out the work died")
+        # Numbered, since equal runs of a list have equal keys.
+        return ({"number": [number], "unit": [unit]} for number, unit in enumerate(iter(listed.get, None)))
 
     threading.Thread(target=offer, name="listing", daemon=True).start()
-    return ray.data.from_items([0]).map_batches(draw, batch_size=None, max_retries=0, **here)
+    return ray.data.from_items([0]).map_batches(draw, batch_size=None, **_on_driver())
+
+
+class _Attempts:
+    """Counts how often each piece of work has begun. Ray Data retries for ever, and has no setting for it."""
+
+    def __init__(self) -> None:
+        self._begun = Counter[int | str]()
+
+    def count(self, work: int | str) -> int:
+        self._begun[work] += 1
+        return self._begun[work]
 
 
 class _Actor:
     """One engine. Its errors travel as results, so that they reach the user as they were raised."""
 
-    def __init__(self, config: WorkerConfig, graphs: list[Any], resources: dict[str, int], shared: list[str]):
+    def __init__(
+        self,
+        config: WorkerConfig,
+        graphs: list[Any],
+        resources: dict[str, int],
+        shared: list[str],
+        attempts: Any,
+    ) -> None:
         # Ray kills actors without warning, so temporary files would pile up.
         paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in config.graphs}
         device = "cuda:0" if "num_gpus" in resources else "cpu"
         self._scorer: Scorer | CnnregError
+        self._attempts = attempts
         self._lasting = ExitStack()
         try:
             _check_shared(shared)
@@ -162,6 +190,10 @@ class _Actor:
         try:
             if isinstance(self._scorer, CnnregError):
                 raise self._scorer
+            if ray.get(self._attempts.count.remote(int(batch["number"][0]))) > _MOST_ATTEMPTS:
+                raise UnavailableError(
+                    f"Ray's workers died {_MOST_ATTEMPTS} times on the same images; see Ray's logs for why"
+                )
             return {"result": [pickle.dumps(list(self._scorer.score(map(pickle.loads, batch["unit"]))))]}
         except CnnregError as error:
             return {"result": [pickle.dumps(error)]}

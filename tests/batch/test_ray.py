@@ -1,6 +1,7 @@
 """On a real cluster of two nodes, both on loopback."""
 
 import json
+import os
 import subprocess
 import tempfile
 import threading
@@ -9,7 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.batch.support import assert_same, image, parts, put, rows, start, tar, undisturbed
+from cnnreg.errors import UnavailableError
+from cnnreg.service.batch import job
+from tests.batch.support import assert_same, image, parts, put, rows, score, start, tar, undisturbed
 from tests.images.hazards import CRASHING_PATH, killer
 from tests.servers import free_ports
 from tests.serving import eventually
@@ -130,6 +133,22 @@ def test_an_error_of_a_worker_reaches_the_user_as_one_line(cluster, photos):
     assert said.splitlines()[-1] == "Error: an ensemble has no features of its own; name one model"
 
 
+@pytest.mark.slow
+def test_a_unit_that_kills_every_actor_stops_the_job(cluster, photos, monkeypatch):
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    monkeypatch.setattr(job._Run, "_unfinished", lambda *_: [Fatal()])
+    with pytest.raises(UnavailableError, match="died 20 times"):
+        score(ray=cluster.address)
+
+
+@pytest.mark.filterwarnings("error:.*ray_remote_args")
+def test_a_job_uses_no_option_that_ray_is_about_to_remove(cluster, photos):
+    assert score(ray=cluster.address).images == len(photos)
+
+
 def test_a_wrong_address_is_named_as_the_cause(photos, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     arguments = ["score", "tiny", "photos", "-o", "out.parquet", "--ray"]
@@ -152,7 +171,7 @@ def test_a_listing_that_outlasts_its_job_starts_no_cluster(cluster, monkeypatch)
 
     ray.init(address=cluster.address)
     try:
-        _dataset(slow_listing(), faults=[])
+        _dataset(slow_listing(), faults=[], attempts=None)
     finally:
         ray.shutdown()
     monkeypatch.setattr(ray, "init", lambda: starts.append("a cluster"))
