@@ -107,6 +107,7 @@ def test_labels_add_accuracy_and_a_dry_run_changes_nothing(registry, tmp_path):
     done = run(tmp_path, save(tmp_path / "photos", PHOTOS[:40], labels), "--tta", "ten-crop", "--dry-run")
     assert next(line for line in done.stdout.splitlines() if line.startswith("ten-crop")).endswith("100.00%")
     assert "The quickest way to each accuracy" in done.stdout
+    assert "top class, for 90.5% of images or more" in done.stdout  # 0.05 ** (1 / 30)
     assert "it takes 798 images" in done.stderr
     assert registry.resolve("tiny").thresholds == {}
 

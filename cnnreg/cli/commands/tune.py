@@ -95,7 +95,8 @@ def _print_tuning(result: Tuning) -> None:
     labelled = result.protocols[0].top1 is not None
     header = ("PROTOCOL", "THRESHOLD", "AGREES IN CHECK", "AT LEAST (95%)", "VIEWS", "IMAGES/S")
     print_table((*header, *["TOP-1"] * labelled), map(_row, result.protocols))
-    click.echo(f"\nThe quickest way to each protocol's top class, for {100 * result.target:g}% of images:")
+    shown = min(result.target, *(each.fit.bound for each in result.protocols if each.fit))
+    click.echo(f"\nThe quickest way to each protocol's top class, for {100 * shown:.4g}% of images or more:")
     rows = ((each.level, each.tta, f"{each.speedup:.1f}×") for each in result.quickest)
     print_table(("FOR", "USE", "SPEED-UP"), rows)
     if labelled:
