@@ -594,7 +594,7 @@ class DescribeModelResponse(_message.Message):
     fit: _builtins.str
     """"crop" (in proportion, to cover that size), "squash" (to exactly it) or "pad" (to lie within it)."""
     interpolation: _builtins.str
-    """"bilinear" or "bicubic"."""
+    """"bilinear", "bicubic", "lanczos" or "nearest"."""
     colours: _builtins.str
     """"srgb", or "stored" if colour profiles and transparency are ignored."""
     activation: _builtins.str

@@ -33,7 +33,7 @@ MANIFEST_FILE = "manifest.json"  # only in a pulled folder
 
 
 Fit = Literal["crop", "squash", "pad"]
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 Rounding = Literal["down", "nearest"]  # a half goes to the even neighbour, as in Python's `round`
 Colours = Literal["srgb", "stored"]
 Activation = Literal["softmax", "sigmoid"]

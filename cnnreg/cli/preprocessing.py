@@ -62,7 +62,11 @@ _OPTIONS: tuple[Callable[[Any], Any], ...] = (
         "--fit", type=choice("crop", "squash", "pad"), help="How an image of another shape is made to fit."
     ),
     option("--fill", metavar="LEVEL|R,G,B", callback=_colour, help="The colour of --fit pad's padding."),
-    option("--interpolation", type=choice("bilinear", "bicubic"), help="The filter that resizes."),
+    option(
+        "--interpolation",
+        type=choice("bilinear", "bicubic", "lanczos", "nearest"),
+        help="The filter that resizes.",
+    ),
     option(
         "--colours",
         type=choice("srgb", "stored"),

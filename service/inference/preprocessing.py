@@ -9,7 +9,7 @@ from cnnreg.images import Header, Picture, probe, read_image
 from cnnreg.registry.manifest import Preprocessing
 from cnnreg.service.inference import views
 from cnnreg.service.inference.batches import Pixels
-from cnnreg.service.inference.views import AS_STORED, BICUBIC, DEFERRED, MIRROR, SIZE, STYLED_CANVAS, Size
+from cnnreg.service.inference.views import AS_STORED, DEFERRED, FILTERS, MIRROR, SIZE, STYLED_CANVAS, Size
 
 Content = bytes | Header | Pixels  # a file, or upright RGB pixels
 
@@ -62,7 +62,8 @@ def centre_input(content: Content, preprocessing: Preprocessing) -> Pixels:
 
 
 def resampling_of(style: int) -> Image.Resampling:
-    return Image.Resampling.BICUBIC if style & BICUBIC else Image.Resampling.BILINEAR
+    name = next((name for name, flag in FILTERS.items() if style & flag), "bilinear")
+    return Image.Resampling[name.upper()]
 
 
 def _size(content: Header | Pixels) -> Size:

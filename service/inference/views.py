@@ -23,7 +23,8 @@ CANVAS, CORNER, SIZE = (slice(first, first + 2) for first in (CANVAS_HEIGHT, TOP
 STYLED_CANVAS = slice(CANVAS_HEIGHT, STYLE + 1)
 # A style says how a canvas is made: these flags in its lowest byte, then the fill's red, green and blue.
 # Only a reducer's list of canvases has DEFERRED, on those that most images are decided without.
-BICUBIC, AS_STORED, DEFERRED = 1, 2, 4
+BICUBIC, AS_STORED, DEFERRED, LANCZOS, NEAREST = 1, 2, 4, 8, 16
+FILTERS = {"bilinear": 0, "bicubic": BICUBIC, "lanczos": LANCZOS, "nearest": NEAREST}
 
 # Whole images are stretched to the nearest of these (long side, short side), which keeps input shapes few.
 ASPECTS = np.array([(1, 1), (5, 4), (4, 3), (3, 2), (16, 9), (2, 1)])
@@ -56,7 +57,7 @@ def resized(sizes: Ints, short_side: int) -> Ints:
 
 
 def style_of(steps: Preprocessing) -> int:
-    flags = BICUBIC * (steps.interpolation == "bicubic") | AS_STORED * (steps.colours == "stored")
+    flags = FILTERS[steps.interpolation] | AS_STORED * (steps.colours == "stored")
     return int.from_bytes([flags, *steps.fill], "little")
 
 

@@ -44,7 +44,7 @@ def run_on_cpu(kernel, monkeypatch, rasters, table, normalization=((1, 1, 1), (0
     result = np.zeros((len(table), height, width, 3), np.float16)
     threads = itertools.product(range(width + 1), range(height + 1), range(len(table)))
     monkeypatch.setattr(kernel, "cp", np)
-    for name in ("_weight", "_clipped"):
+    for name in ("_weight", "_nearest", "_clipped"):
         monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
     monkeypatch.setattr(kernel, "jit", types.SimpleNamespace(grid=lambda _: next(threads)))
     for _ in range((width + 1) * (height + 1) * len(table)):
@@ -57,7 +57,7 @@ def view(canvas, corner, size, mirror=False, style=0):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("resampling", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+@pytest.mark.parametrize("resampling", [Image.Resampling[name.upper()] for name in views.FILTERS])
 def test_the_kernel_turns_resizes_crops_and_mirrors_as_pillow_does(
     kernel, monkeypatch, orientation, resampling
 ):
@@ -80,7 +80,9 @@ def test_the_kernel_turns_resizes_crops_and_mirrors_as_pillow_does(
         expected.append(np.asarray(ImageOps.mirror(crop) if mirror else crop, int))
     stored = layout.rasters_of(each.__array_interface__ for each in images)
     rasters = layout.upright(stored, np.full(len(images), orientation))
-    assert np.abs(run_on_cpu(kernel, monkeypatch, rasters, np.array(table)) - expected).max() <= 1
+    # Pillow resizes one of these down its columns first, which alone moves Lanczos's pixels by two levels.
+    margin = {"nearest": 0, "lanczos": 2}.get(resampling.name.lower(), 1)
+    assert np.abs(run_on_cpu(kernel, monkeypatch, rasters, np.array(table)) - expected).max() <= margin
 
 
 def test_the_kernel_only_normalises_pixels_that_are_already_resized(kernel, monkeypatch):

@@ -61,7 +61,7 @@ def columns(engine, registry, versions, images, tta="center", vectors=("probabil
     return engine.run(batch, Voting(models, batch.sizes, 3, vectors))
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "nearest"])
 @pytest.mark.parametrize(("mode", "fit"), [("center", "crop"), ("squash", "squash"), ("border", "pad")])
 @pytest.mark.parametrize(
     ("size", "share"), [((32, 32), 0.875), ((32, 32), 0.95), ((24, 41), 0.9), ((41, 24), 1)]

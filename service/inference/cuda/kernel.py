@@ -1,5 +1,6 @@
 """Resize, crop, mirror, convert and normalise a whole batch of views in one kernel."""
 
+import math
 import warnings
 from typing import Any
 
@@ -16,10 +17,11 @@ from cnnreg.service.inference.cuda.layout import (
     ROW_STEP,
     WIDTH,
 )
-from cnnreg.service.inference.views import BICUBIC
+from cnnreg.service.inference.views import BICUBIC, LANCZOS, NEAREST
 
 # The view's columns, which follow its raster's in the kernel's table.
 _MIRROR, _CANVAS_HEIGHT, _CANVAS_WIDTH, _STYLE, _TOP, _LEFT, _HEIGHT, _WIDTH = range(COLOURS + 1, COLOURS + 9)
+_PI = math.pi
 
 
 def compiled(function: Any, *, device: bool = False) -> Any:
@@ -33,14 +35,27 @@ def _device_rawkernel(function: Any) -> Any:
 
 
 @_device_rawkernel
-def _weight(distance: Any, bicubic: Any) -> Any:
-    """Pillow's filters: the tent, and Keys's cubic with a = -0.5."""
+def _weight(distance: Any, support: Any) -> Any:
+    """Pillow's filters, by their support: the tent (1), Keys's cubic with a = -0.5 (2), and Lanczos (3)."""
     t = cp.abs(distance)
-    if not bicubic:
+    if support == cp.float32(1):
         return cp.float32(1) - t
+    if support == cp.float32(3):
+        angle = max(cp.float32(_PI) * t, cp.float32(1e-4))
+        return support * cp.sin(angle) * cp.sin(angle / support) / (angle * angle)
     if t < cp.float32(1):
         return (cp.float32(1.5) * t - cp.float32(2.5)) * t * t + cp.float32(1)
     return ((cp.float32(2.5) - cp.float32(0.5) * t) * t - cp.float32(4)) * t + cp.float32(2)
+
+
+@_device_rawkernel
+def _nearest(place: Any, source_side: Any, canvas_side: Any) -> Any:
+    """The source pixel that Pillow takes. It adds up steps, whose rounding decides the frequent ties."""
+    step = cp.float64(source_side) / cp.float64(canvas_side)
+    position = step * 0.5
+    for _ in range(place):
+        position += step
+    return cp.float32(cp.int32(position))
 
 
 @_device_rawkernel
@@ -69,13 +84,16 @@ def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
             cp.float32(style >> 24),
         )
         if inside:
-            bicubic = (style & BICUBIC) != 0
             zoom_y = cp.float32(height) / cp.float32(canvas_height)
             zoom_x = cp.float32(width) / cp.float32(canvas_width)
             # In source pixels, with pixel i centred on i.
             centre_y = (cp.float32(canvas_y) + half) * zoom_y - half
             centre_x = (cp.float32(canvas_x) + half) * zoom_x - half
-            support = one + cp.float32(bicubic)
+            if (style & NEAREST) != 0:  # a tent right on one pixel, which gives the others no weight
+                centre_y = _nearest(canvas_y, height, canvas_height)
+                centre_x = _nearest(canvas_x, width, canvas_width)
+                zoom_y, zoom_x = one, one
+            support = cp.float32(3 if (style & LANCZOS) != 0 else 2 if (style & BICUBIC) != 0 else 1)
             radius_y, radius_x = support * max(zoom_y, one), support * max(zoom_x, one)
             rate_y, rate_x = support / radius_y, support / radius_x
             first_row = max(cp.int32(centre_y - radius_y + one), cp.int32(0))
@@ -89,14 +107,14 @@ def cut_views(memory: Any, table: Any, normalization: Any, views: Any) -> None:
                 row_red, row_green, row_blue = cp.float32(0), cp.float32(0), cp.float32(0)
                 row_mass = cp.float32(0)
                 for column in range(first_column, end_column):
-                    weight = _weight((cp.float32(column) - centre_x) * rate_x, bicubic)
+                    weight = _weight((cp.float32(column) - centre_x) * rate_x, support)
                     at = origin + row * row_step + column * column_step
                     row_red += weight * memory[at]
                     row_green += weight * memory[at + 1]
                     row_blue += weight * memory[at + 2]
                     row_mass += weight
-                # A cubic overshoots at edges, and Pillow clips that after each of its two passes.
-                weight, per_mass = _weight((cp.float32(row) - centre_y) * rate_y, bicubic), one / row_mass
+                # A wide filter overshoots at edges, and Pillow clips that after each of its two passes.
+                weight, per_mass = _weight((cp.float32(row) - centre_y) * rate_y, support), one / row_mass
                 red += weight * _clipped(row_red * per_mass)
                 green += weight * _clipped(row_green * per_mass)
                 blue += weight * _clipped(row_blue * per_mass)
