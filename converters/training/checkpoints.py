@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cnnreg.errors import ConflictError, InputError, NotFoundError
 from cnnreg.registry import Version
-from cnnreg.registry.blobs import publish
+from cnnreg.storage.atomic import publish
 
 FORMAT = 1
 _RUN_FILE = "run.json"
