@@ -15,7 +15,10 @@ from cnnreg.converters.preprocessing import PreprocessingOptions, Size, pair
 from cnnreg.errors import InputError
 from cnnreg.registry.manifest import Activation
 
-CONFIG, PROCESSOR_CONFIG = "config.json", "preprocessor_config.json"
+CONFIG = "config.json"
+# An image processor's settings lie within those of a processor that also takes text, or in their own file.
+_JOINT_CONFIG, _IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+CONFIG_FILES = (CONFIG, _JOINT_CONFIG, _IMAGE_CONFIG)
 
 Settings = Mapping[str, Any]
 
@@ -46,11 +49,22 @@ class Config(NamedTuple):
             return class_names([f"not {names[0]}", *names] if len(names) == 1 else list(map(str, names)))
 
     def preprocessing(self) -> PreprocessingOptions | None:
-        """As far as the files state it, without the framework's defaults."""
+        """Read the preprocessing as far as the files state it, without the framework's defaults."""
         if self.framework == "timm":
             return timm_preprocessing(self.settings.get("pretrained_cfg", self.settings), self.path)
-        path = self.path.with_name(PROCESSOR_CONFIG)
-        return transformers_preprocessing(_read_json(path), path) if path.is_file() else None
+        if (path := self.processor_path()) is None:
+            return None
+        settings = _read_json(path)
+        return transformers_preprocessing(
+            settings["image_processor"] if path.name == _JOINT_CONFIG else settings, path
+        )
+
+    def processor_path(self) -> Path | None:
+        """The file that Transformers takes the image processor's settings from, if there is one."""
+        joint, own = map(self.path.with_name, (_JOINT_CONFIG, _IMAGE_CONFIG))
+        if joint.is_file() and "image_processor" in _read_json(joint):
+            return joint
+        return own if own.is_file() else None
 
 
 def read_config(folder: Path) -> Config | None:
@@ -66,7 +80,7 @@ def read_config(folder: Path) -> Config | None:
 
 
 def timm_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions:
-    """From a `pretrained_cfg`, as timm's evaluation transform reads it."""
+    """Read a `pretrained_cfg`, as timm's evaluation transform does."""
     with _reading(source):
         channels, *crop = settings["input_size"]
         fit = _TIMM_FITS[settings.get("crop_mode") or "center"]
@@ -83,7 +97,7 @@ def timm_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions
 
 
 def transformers_preprocessing(settings: Settings, source: Path) -> PreprocessingOptions:
-    """From an image processor's settings, as its PIL back end applies them."""
+    """Read an image processor's settings, as its PIL back end applies them."""
     with _reading(source):
         # MobileViT's processor, the one that flips channels, never normalises, whatever its settings say.
         normalizes = settings.get("do_normalize", True) and "do_flip_channel_order" not in settings

@@ -213,7 +213,7 @@ def _manifest(
 
 
 def _fingerprint(manifest: Manifest, origin: Origin, reading: _Reading) -> str:
-    """Published weights are known by that fact, so their version is found without fetching them."""
+    """Hash what a version is made from. Published weights count by that fact, so they need no download."""
     weights = origin.sha256 if origin.kind == "file" else origin.kind
     recipe: list[object] = [
         REVISION,

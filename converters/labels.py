@@ -36,7 +36,7 @@ def usual_labels(data_set: DataSet) -> tuple[str, ...]:
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """Class names in the order of a network's outputs, from any file that `read_class_names` reads."""
+    """Read the names of a network's outputs, as they are spelled. ImageNet's WordNet ids give our names."""
     names = read_class_names(path).by_number
     if len(names) < 2:
         raise InputError(f"{path} names fewer than two classes: put one on each line")
@@ -45,7 +45,9 @@ def read_labels(path: Path) -> tuple[str, ...]:
     for number in range(first, first + len(names)):
         if number not in names:
             raise InputError(f"{path} has no class {number}: classes must be numbered from 0, without gaps")
-    return class_names(list(names.values()))
+    labels = tuple(names.values())
+    as_synsets = tuple(label.split()[0] for label in labels) == imagenet_synsets()
+    return imagenet_labels() if as_synsets else labels
 
 
 def class_names(names: Sequence[str]) -> tuple[str, ...]:

@@ -318,7 +318,7 @@ def _contents(given: Layers) -> str:
 
 
 def _fits(tensors: Weights | None, wanted: Weights) -> bool:
-    """A matrix may be stored as a convolution, as timm stores VGG's hidden layers."""
+    """Whether the keys and shapes agree. A matrix may be stored as a convolution, as in timm's VGG."""
     return (
         tensors is not None
         and tensors.keys() == wanted.keys()

@@ -38,7 +38,7 @@ def network_options(config: Config, entry: Entry) -> dict[str, str]:
 
 
 def _describes(config: Config, entry: Entry) -> bool:
-    """Variants such as a ResNet with another activation have the same weights' shapes, and so would load."""
+    """Whether the config is this very network's. A variant with another activation would load too."""
     settings = config.settings
     if config.framework == "timm":
         arguments = {"global_pool": settings.get("global_pool", "avg")} | (settings.get("model_args") or {})

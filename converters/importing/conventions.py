@@ -15,7 +15,7 @@ LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 class Conventions(PreprocessingOptions, frozen=True, kw_only=True):
-    """None is for the graph or the repository to show, or else is asked for."""
+    """What is stated about a foreign model. The graph or repository gives the rest, or we ask."""
 
     layout: Literal["nchw", "nhwc"] | None = None
     scores: Literal["logits", "probabilities"] | None = None
@@ -55,7 +55,7 @@ class InputConversion(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def settle(tensor: TensorSpec, given: Conventions, labelled: bool) -> InputConversion:
-    """Raises one UsageError that asks for everything that is missing."""
+    """Decide how pixels reach `tensor`. One UsageError asks for everything that is missing."""
     given = _with_defaults(given, tensor)
     layout = given.layout or _evident_layout(tensor)
     _, first, middle, last = tensor.shape

@@ -27,7 +27,7 @@ def import_graph(
     conventions: Conventions,
     licence: str | None = None,
 ) -> Version:
-    """Empty `labels` number the classes. Importing the same model in the same way returns its version."""
+    """Register an ONNX file, or return the version made from it in this way. Empty `labels` are numbers."""
     check_name(name)
     original = load_graph(path)
     feed = settle(image_input(original.graph), conventions, labelled=labels is not None)

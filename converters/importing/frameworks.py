@@ -8,11 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 from torch import Tensor, float32, nn
 
-from cnnreg.converters.configs import (
-    PROCESSOR_CONFIG,
-    timm_preprocessing,
-    transformers_preprocessing,
-)
+from cnnreg.converters.configs import timm_preprocessing, transformers_preprocessing
 from cnnreg.converters.importing.repositories import Repository
 from cnnreg.converters.labels import class_names, imagenet_labels
 from cnnreg.converters.preprocessing import PreprocessingOptions
@@ -111,7 +107,7 @@ def _load_transformers(repository: Repository) -> FrameworkModel:
         )
 
     preprocessing, transform = PreprocessingOptions(), None
-    if (path := repository.folder / PROCESSOR_CONFIG).is_file():
+    if path := config.processor_path():
         processor = transformers.AutoImageProcessor.from_pretrained(repository.folder, backend="pil", **local)
         preprocessing = transformers_preprocessing(_settings(processor), path)
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from cnnreg.converters.configs import CONFIG, PROCESSOR_CONFIG
+from cnnreg.converters.configs import CONFIG_FILES
 from cnnreg.converters.importing.conventions import Conventions, InputConversion, settle
 from cnnreg.converters.importing.registering import REVISION, NotReproducedError, convert, register
 from cnnreg.converters.importing.repositories import Repository, download, open_folder
@@ -43,7 +43,7 @@ def import_repository(
     licence: str | None = None,
     remark: Callable[[str], None] = lambda _: None,
 ) -> Version:
-    """`source` is hf://OWNER/MODEL[@REVISION] or a folder. What is given replaces what the repository says.
+    """Register hf://OWNER/MODEL[@REVISION] or a folder. What is given replaces what the repository says.
 
     Importing the same files in the same way returns their version, without loading the model.
     """
@@ -97,7 +97,7 @@ def _identify(
     repository: Repository, labels: Sequence[str] | None, given: Conventions, licence: str | None
 ) -> tuple[Origin, str]:
     """The origin, and a fingerprint of everything that the version is made from."""
-    settings = [path for name in (CONFIG, PROCESSOR_CONFIG) if (path := repository.folder / name).is_file()]
+    settings = [path for name in CONFIG_FILES if (path := repository.folder / name).is_file()]
     digests = [measure_file(path).sha256 for path in (*repository.weights, *settings)]
     sha256 = digests[0] if len(repository.weights) == 1 else None
     recipe = msgspec.json.encode([REVISION, digests, labels, given.said, licence])

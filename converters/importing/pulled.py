@@ -22,7 +22,7 @@ class _Format(msgspec.Struct):
 
 
 def import_folder(registry: Registry, folder: Path, name: str | None = None) -> Version:
-    """The version keeps its files, manifest and, by default, its name. Its number is this registry's next."""
+    """Register a pulled folder with its files, manifest and, by default, its name, under the next number."""
     pulled = _read_manifest(folder / MANIFEST_FILE)
     name = name or pulled.name
     registry.check_labels(name, pulled.labels)

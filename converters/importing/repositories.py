@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from cnnreg.converters.configs import CONFIG, PROCESSOR_CONFIG, Config, read_config
+from cnnreg.converters.configs import CONFIG, CONFIG_FILES, Config, read_config
 from cnnreg.errors import (
     AccessError,
     CnnregError,
@@ -60,7 +60,7 @@ def download(address: str) -> Repository:
     if not (parts := _ADDRESS.fullmatch(address)):
         raise UsageError(f"{address[:200]!r} is not of the form {SCHEME}OWNER/MODEL[@REVISION]")
     with disable_progress_bars():
-        folder = _snapshot(parts["model"], parts["revision"], (CONFIG, PROCESSOR_CONFIG, _CARD))
+        folder = _snapshot(parts["model"], parts["revision"], (*CONFIG_FILES, _CARD))
     _config(folder, address)
     for patterns in _WEIGHTS:
         _snapshot(parts["model"], folder.name, patterns)

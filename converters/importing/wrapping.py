@@ -19,7 +19,7 @@ Batching = Callable[[Builder, ir.Graph, ir.Value, InputConversion], list[ir.Valu
 def wrap(
     source: onnx.ModelProto, feed: InputConversion, trial: TrialRun, batching: Batching
 ) -> onnx.ModelProto:
-    """The width of `features` is left unstated. A backbone has no other output."""
+    """Rewrite a graph to our contract. The width of `features`, a backbone's only output, is left open."""
     model = _only(source, trial.output)
     as_logits = trial.kind == "logits" or (trial.kind == "probabilities" and _undo_activation(model, trial))
     if trial.kind != "features":
@@ -56,7 +56,7 @@ def as_it_is(build: Builder, graph: ir.Graph, images: ir.Value, _feed: InputConv
 def with_free_reshapes(
     build: Builder, graph: ir.Graph, images: ir.Value, feed: InputConversion
 ) -> list[ir.Value]:
-    """Exporters write a fixed batch size into the first place of constant shapes, as in [1, 9216]."""
+    """Free the batch size that exporters write into the first place of constant shapes, as in [1, 9216]."""
     from_images = {graph.inputs[0]}
     for node in graph:
         if from_images.isdisjoint(node.inputs):
@@ -72,7 +72,7 @@ def with_free_reshapes(
 
 
 def one_by_one(build: Builder, graph: ir.Graph, images: ir.Value, _feed: InputConversion) -> list[ir.Value]:
-    """Right for any graph that takes one image, but a GPU gains nothing from a batch."""
+    """Loop over the images. That suits any graph that takes one, but a GPU gains nothing from a batch."""
     outputs, nodes = _detach(graph)
     body = ir.Graph([graph.inputs.pop()], outputs, nodes=nodes, name="one_image")
     singles = build("Unsqueeze", images, np.array([1]))

@@ -50,7 +50,7 @@ def quantize(
     min_agreement: float = 0.95,
     remark: Callable[[str], None] = lambda _: None,
 ) -> tuple[Version, QuantizationReport]:
-    """Quantizing again on the same images returns the same version. `remark` hears of unreadable ones."""
+    """Register an INT8 copy, or return the one made on these images. `remark` hears of unreadable ones."""
     parent = registry.resolve(reference)
     _check_parent(parent)
     name = name or f"{parent.name}-int8"

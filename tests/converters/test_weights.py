@@ -356,6 +356,8 @@ def test_the_usual_imagenet_label_files_are_read(tmp_path):
     )
     for name in ("synset.txt", "keras.json"):
         assert read_labels(tmp_path / name)[281] == "tabby"
+    (tmp_path / "own.txt").write_text("\n".join(label.upper() for label in imagenet_labels()))
+    assert read_labels(tmp_path / "own.txt")[281] == "TABBY"
     (tmp_path / "repeats.txt").write_text("crane\nant\ncrane\n")
     assert read_labels(tmp_path / "repeats.txt") == ("crane (0)", "ant", "crane (2)")
 

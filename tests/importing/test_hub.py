@@ -180,6 +180,16 @@ def test_a_backbone_gives_only_features_and_can_be_moved(registry, tmp_path):
     assert import_folder(Registry(tmp_path / "other"), tmp_path / "pulled").manifest == version.manifest
 
 
+def test_an_image_processor_within_a_joint_processor_is_read(vit, tmp_path):
+    """As Transformers saves CLIP's and SigLIP's."""
+    own = shutil.copytree(vit[0], tmp_path / "vit") / "preprocessor_config.json"
+    settings = json.loads(own.read_text()) | {"image_mean": [0.1, 0.2, 0.3]}
+    own.rename(own.with_name("processor_config.json")).write_text(json.dumps({"image_processor": settings}))
+    repository = open_folder(own.parent)
+    for stated in (repository.config.preprocessing(), frameworks.load(repository).preprocessing):
+        assert stated.mean == pytest.approx((0.1, 0.2, 0.3))
+
+
 def without_head(folder):
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     safetensors.torch.save_file(
