@@ -8,7 +8,7 @@ import os
 from types import SimpleNamespace
 
 import numpy as np
-from numpy import abs, float16, float32, floor, int32, uint8  # noqa: F401
+from numpy import abs, float16, float32, float64, floor, int32, sin, uint8  # noqa: F401
 
 device = importlib.import_module(f"tests.fake_gpu.{os.environ['FAKE_GPU']}")
 _handles = itertools.count(2**20, 64)
