@@ -5,12 +5,12 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cnnreg.errors import AccessError, InputError, NotFoundError, UnavailableError
 from cnnreg.registry.manifest import Blob
-from cnnreg.storage.atomic import partial_file, publish
+from cnnreg.storage.atomic import partial_file, partial_name, publish
 from cnnreg.storage.disk import Disk
 from cnnreg.storage.store import Entry, Store
 
@@ -43,10 +43,6 @@ class BlobStore(ABC):
         return self._location
 
     @abstractmethod
-    def check_writable(self) -> None:
-        """Raise if no file could be stored."""
-
-    @abstractmethod
     def put(self, source: Path) -> Blob:
         """Store a file whole or not at all. This replaces, and so repairs, an earlier copy."""
 
@@ -57,6 +53,11 @@ class BlobStore(ABC):
     @abstractmethod
     def fetch(self, blob: Blob) -> Path | None:
         """Return a local file, unless the blob is missing or altered."""
+
+    def check_writable(self) -> None:
+        """Raise if no file could be stored."""
+        self.touch(probe := partial_name())
+        self._discard(probe)
 
     @as_outage()
     def touch(self, name: str) -> None:
@@ -76,6 +77,11 @@ class BlobStore(ABC):
         for name in names:
             self._store.remove(f"{self}/{name}")
 
+    @as_outage()
+    def _discard(self, partial: str) -> None:
+        with suppress(AccessError):  # a writer needs no right to delete; gc will
+            self._store.remove(f"{self}/{partial}")
+
 
 class FolderStore(BlobStore):
     """Blobs in a local or mounted folder, which are used where they lie."""
@@ -86,10 +92,6 @@ class FolderStore(BlobStore):
 
     def path(self, blob: Blob) -> Path:
         return self.folder / blob.sha256
-
-    def check_writable(self) -> None:
-        with partial_file(self.folder) as probe:
-            probe.touch()
 
     def put(self, source: Path) -> Blob:
         with partial_file(self.folder) as partial:

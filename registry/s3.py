@@ -7,7 +7,6 @@ from pathlib import Path
 
 import platformdirs
 
-from cnnreg.errors import AccessError
 from cnnreg.registry.blobs import RETRIES, BlobStore, FolderStore, as_outage, measure_file
 from cnnreg.registry.manifest import Blob
 from cnnreg.registry.schema import now
@@ -26,18 +25,13 @@ class S3Store(BlobStore):
         super().__init__(self._bucket, url)
 
     @as_outage()
-    def check_writable(self) -> None:
-        self.touch(probe := partial_name())
-        self._discard(f"{self}/{probe}")
-
-    @as_outage()
     def put(self, source: Path) -> Blob:
         # Through the cache, so that what is uploaded is what was hashed.
         blob = self._cache.put(source)
         # And under another name, as SeaweedFS stores an empty object for an upload that is cut short.
-        partial = f"{self}/{partial_name()}"
-        self._bucket.upload(partial, self._cache.path(blob))
-        self._bucket.copy(partial, f"{self}/{blob.sha256}")
+        partial = partial_name()
+        self._bucket.upload(f"{self}/{partial}", self._cache.path(blob))
+        self._bucket.copy(f"{self}/{partial}", f"{self}/{blob.sha256}")
         self._discard(partial)
         self._trim_cache()
         return blob
@@ -61,10 +55,6 @@ class S3Store(BlobStore):
     def _download(self, blob: Blob, target: Path) -> bool:
         with target.open("wb") as file:
             return self._bucket.download(f"{self}/{blob.sha256}", file)
-
-    def _discard(self, partial: str) -> None:
-        with suppress(AccessError):  # a writer needs no right to delete; gc will
-            self._bucket.remove(partial)
 
     def _trim_cache(self) -> None:
         self._cache.remove(

@@ -60,10 +60,7 @@ class Bucket(Store):
     def entries(self, folder: str) -> list[Entry]:
         return [Entry(name, each["Size"], each["LastModified"]) for name, each in self._matching(folder, "*")]
 
-    def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        return self.search(folder, "*" if depth == 1 else "**")
-
-    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
+    def walk(self, folder: str, pattern: str = "**") -> Iterator[tuple[str, Stat | None]]:
         return ((name, _stat(each, "Size")) for name, each in self._matching(folder, pattern))
 
     def _matching(self, folder: str, pattern: str) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -47,16 +47,8 @@ class Disk(Store):
                 found.append(Entry(path.name, status.st_size, datetime.fromtimestamp(status.st_mtime, UTC)))
         return found
 
-    def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        return self._walk(folder, depth, ())
-
-    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
-        return self._walk(folder, glob_depth(pattern), glob_levels(pattern))
-
-    def _walk(
-        self, folder: str, depth: int | None, patterns: Sequence[re.Pattern[str]]
-    ) -> Iterator[tuple[str, Stat | None]]:
-        """Walk, keeping at each of the first levels only the names that match its pattern."""
+    def walk(self, folder: str, pattern: str = "**") -> Iterator[tuple[str, Stat | None]]:
+        depth, patterns = glob_depth(pattern), glob_levels(pattern)
         circular: set[str] = set()  # folders from which links lead in a circle
 
         def descend(prefix: str, here: str, ancestors: tuple[str, ...]) -> Iterator[tuple[str, Stat | None]]:

@@ -58,15 +58,11 @@ class Store(ABC):
         """List the files directly in a folder. A missing folder has none."""
 
     @abstractmethod
-    def walk(self, folder: str, depth: int | None = None) -> Iterator[tuple[str, Stat | None]]:
-        """Yield each file's path from `folder`, sorted as S3 sorts keys.
+    def walk(self, folder: str, pattern: str = "**") -> Iterator[tuple[str, Stat | None]]:
+        """Yield each file's path from `folder`, sorted as S3 sorts keys. Skips what the glob can't match.
 
         A broken link has no `Stat`. Nor has a subfolder that may not be listed, whose name ends in a slash.
         """
-
-    @abstractmethod
-    def search(self, folder: str, pattern: str) -> Iterator[tuple[str, Stat | None]]:
-        """Yield the part of `walk` that a glob may match."""
 
     @abstractmethod
     def read_within(self, path: str, longest: int) -> tuple[bytes | None, Stat]:

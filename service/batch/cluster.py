@@ -59,7 +59,8 @@ def score_on_ray(
         attempts = ray.remote(_Attempts).options(**_on_driver()).remote()
         scored = _dataset(units, faults, attempts).map_batches(
             _Actor,
-            fn_constructor_args=(config, [graphs], resources, shared, attempts),
+            fn_constructor_args=(config, [graphs], resources, shared),
+            fn_args=(attempts,),
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(
                 size=actors,  # fixed, or Ray would drop engines whenever the listing pauses
@@ -162,19 +163,11 @@ class _Attempts:
 class _Actor:
     """One engine. Its errors travel as results, so that they reach the user as they were raised."""
 
-    def __init__(
-        self,
-        config: WorkerConfig,
-        graphs: list[Any],
-        resources: dict[str, int],
-        shared: list[str],
-        attempts: Any,
-    ) -> None:
+    def __init__(self, config: WorkerConfig, graphs: list[Any], resources: dict[str, int], shared: list[str]):
         # Ray kills actors without warning, so temporary files would pile up.
         paths = {digest: user_cache_path("cnnreg") / "ray" / digest for digest in config.graphs}
         device = "cuda:0" if "num_gpus" in resources else "cpu"
         self._scorer: Scorer | CnnregError
-        self._attempts = attempts
         self._lasting = ExitStack()
         try:
             _check_shared(shared)
@@ -186,14 +179,12 @@ class _Actor:
         except CnnregError as error:
             self._scorer = error
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: Batch, attempts: Any) -> Batch:
         try:
             if isinstance(self._scorer, CnnregError):
                 raise self._scorer
-            if ray.get(self._attempts.count.remote(int(batch["number"][0]))) > _MOST_ATTEMPTS:
-                raise UnavailableError(
-                    f"Ray's workers died {_MOST_ATTEMPTS} times on the same images; see Ray's logs for why"
-                )
+            if ray.get(attempts.count.remote(int(batch["number"][0]))) > _MOST_ATTEMPTS:
+                raise UnavailableError(f"workers died {_MOST_ATTEMPTS} times on one unit; see Ray's log")
             return {"result": [pickle.dumps(list(self._scorer.score(map(pickle.loads, batch["unit"]))))]}
         except CnnregError as error:
             return {"result": [pickle.dumps(error)]}

@@ -125,7 +125,7 @@ class Output:
             raise IntegrityError(f"{path} has gone; delete {self.ledger.folder} to start again")
 
     def _names(self) -> list[str]:
-        return [name for name, _ in self.store.walk(self.path, depth=1)]
+        return [name for name, _ in self.store.walk(self.path, "*")]
 
     def _part_names(self) -> list[str]:
         return list(filter(_PART_NAME.fullmatch, self._names()))

@@ -131,7 +131,7 @@ class Source:
             self.location.check(pattern)
             pattern += "/**"
         matches = compile_glob(pattern).match
-        for name, stat in self._store.search(folder, pattern):
+        for name, stat in self._store.walk(folder, pattern):
             path, unlisted = f"{folder}/{name}", name[-1] == "/"
             if self._ignore(path) or (is_junk(name) if unlisted else not (pattern == "**" or matches(name))):
                 continue
