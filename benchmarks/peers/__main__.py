@@ -1,5 +1,6 @@
 """`python -m benchmarks.peers`: images a second from JPEG bytes to the top five, with eight callers."""
 
+import re
 import signal
 import statistics
 import time
@@ -63,6 +64,7 @@ ROWS = [
     early("ResNet-50", "resnet50", "multi-scale", 5),
     early("ResNet-18", "resnet18", "googlenet-144", 6),
 ]
+LONGER = 4  # times, for turns with many views: what stopping early saves varies from photo to photo
 HTTP_TARGET = 0.95  # of our gRPC
 
 
@@ -129,7 +131,7 @@ def agreement(ours, theirs):
 @click.command()
 @common.registry_option
 @common.images_option
-@common.only_option
+@click.option("--only", default="", help="Run just the rows whose title matches this pattern.")
 @click.option("--seconds", default=3.0, help="Of each turn.")
 @click.option("--peer", "peers", type=click.Choice(PEERS), multiple=True, default=list(PEERS))
 @click.option("--rounds", default=6, help="Turns for each server.")
@@ -140,7 +142,7 @@ def agreement(ours, theirs):
     help="Images in a peer's batch.  [default: 4 crops, 2 of ten, or else 1]",
 )
 def main(registry, images, only, seconds, peers, rounds, instances, max_batch):
-    photos, rows = common.photos(images), [row for row in ROWS if only in row.title]
+    photos, rows = common.photos(images), [row for row in ROWS if re.search(only, row.title)]
     for model in dict.fromkeys(work.model for row in rows for work in (row.theirs, row.ours)):
         make(registry, model, images)
     titles = "Ratio", "Target", "", "HTTP ÷ gRPC", "", "Same top class"
@@ -161,7 +163,7 @@ def main(registry, images, only, seconds, peers, rounds, instances, max_batch):
             settings = model_settings(Registry(registry), work.model, work.tta)
             for peer in peers:
                 servers[peer] = stack.enter_context(running(peer, settings, files[0], instances, batch))
-            loads = take_turns(servers, files, rounds, seconds)
+            loads = take_turns(servers, files, rounds, seconds * (1 if work.tta == "center" else LONGER))
         rates = {name: statistics.mean(load.rate for load in each) for name, each in loads.items()}
         for row in group:
             grpc, http, theirs = rates[row, grpc_caller], rates[row, http_caller], [rates[p] for p in peers]
