@@ -3,6 +3,9 @@ PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I. cnnreg/protos/*.proto
 
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-integration test-slow lint protos client bench
 
 # Export ResNet-50, serve it, and classify IMAGES (else a sample photo) through gRPC.
@@ -24,7 +27,7 @@ test-slow: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 protos: .venv/installed
@@ -41,5 +44,5 @@ bench: .venv/installed
 # A .venv of another Python is emptied, as its packages and its links to the interpreter would stay.
 .venv/installed: .python-version pyproject.toml constraints.txt
 	$(BIN)/python -m pip --version 2>/dev/null | grep -qF '(python $(PYTHON_VERSION))' || $(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,hub,postgres,s3,ray]'
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev,hub,postgres,s3,ray]'
 	touch $@

@@ -28,7 +28,8 @@ def calibrate(
             check_finite(values)
             if name in added_to:
                 # Any lower, and the ReLU gives zero all the same: such values need no room on the grid.
-                values = np.maximum(values, np.minimum(-found[added_to[name]], 0))
+                lowest = np.minimum(-found[added_to[name]], 0)
+                values = np.maximum(values, lowest)
             histogram.add(values)
         for name, summary in moments.items():
             summary.add(found[name])

@@ -24,7 +24,9 @@ def sides(boxes: Reals) -> Reals:
 
 def overlap(first: Reals, second: Reals) -> Reals:
     """Intersection over union. The arguments broadcast."""
-    shared = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
-    intersection = shared.clip(min=0).prod(-1)
+    # Named and typed apart: as one expression, NumPy's overloads take mypy over a minute.
+    starts: Reals = np.maximum(first[..., :2], second[..., :2])
+    ends: Reals = np.minimum(first[..., 2:], second[..., 2:])
+    intersection = (ends - starts).clip(min=0).prod(-1)
     union = sides(first).prod(-1) + sides(second).prod(-1) - intersection
     return np.asarray(intersection / np.maximum(union, np.finfo(np.float32).tiny))

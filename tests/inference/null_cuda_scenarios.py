@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -29,6 +31,13 @@ PHOTOS = [encode(picture(300 + 17 * step, 500), "JPEG") for step in range(60)]
 GIB = 2**30
 LIMIT = 6 * GIB
 FAMILIES = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014"]
+EXPORT = """
+import sys
+from cnnreg import Registry
+from cnnreg.converters.export import export_network
+for network in sys.argv[2:]:
+    export_network(Registry(sys.argv[1]), network, untrained=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +50,8 @@ def engine():
 @pytest.fixture(scope="module")
 def registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
-    for network in FAMILIES:
-        cnnreg("export", network, "--untrained", "--registry", folder)
+    # In one other process: torch must not meet the empty CUDA, and takes seconds to import.
+    subprocess.run([sys.executable, "-c", EXPORT, folder, *FAMILIES], check=True)
     return Registry(folder)
 
 

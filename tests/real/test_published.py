@@ -21,10 +21,11 @@ CAT = Image.fromarray(skimage.data.chelsea())
 @pytest.mark.parametrize(
     ("network", "tta", "photos"),
     [
-        ("resnet18", "center", None),
-        ("resnet50", "center", 100),
-        ("resnet18", "ten-crop", 50),
-        ("resnet50", "ten-crop", 10),
+        ("resnet18", "center", 200),
+        ("resnet50", "center", 50),
+        ("resnet18", "ten-crop", 20),
+        ("resnet50", "ten-crop", 5),
+        pytest.param("resnet18", "center", None, marks=pytest.mark.slow),
         pytest.param("resnet50", "center", None, marks=pytest.mark.slow),
         pytest.param("resnet18", "ten-crop", None, marks=pytest.mark.slow),
         pytest.param("resnet50", "ten-crop", None, marks=pytest.mark.slow),

@@ -59,8 +59,9 @@ class UploadingDecoder:
         stacked = (np.concatenate(each) if len(each) > 1 else each[0] if each else None for each in copies)
         sources = _sources([None if each is None else self._gpu.upload(each) for each in stacked])
         rasters, twice = sources["raster"], np.array([len(each) > 1 for each in copies])
-        rasters[twice, layout.HEIGHT] //= 2
-        rasters[twice, layout.TO_STORED] = rasters[twice, layout.HEIGHT] * rasters[twice, layout.ROW_STEP]
+        heights: Ints = rasters[twice, layout.HEIGHT] // 2
+        steps: Ints = rasters[twice, layout.ROW_STEP]
+        rasters[twice, layout.HEIGHT], rasters[twice, layout.TO_STORED] = heights, heights * steps
         return sources, errors
 
 
