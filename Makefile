@@ -13,7 +13,7 @@ run: .venv/installed
 	$(BIN)/python examples/quickstart.py $(IMAGES)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Against real PostgreSQL, S3, Ray and other projects' clients.
 test-integration: .venv/installed

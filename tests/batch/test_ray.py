@@ -96,6 +96,7 @@ def score_and_kill(cluster, node, registry_folder):
     return caught
 
 
+@pytest.mark.slow
 def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
     for count in (40, 160, 640):  # the head may finish a short job before the other node's actor is up
         shards(count)

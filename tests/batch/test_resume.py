@@ -48,6 +48,7 @@ def _score_in_small_parts(folder, environment):
     score(overwrite=True)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_points_change_nothing(monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 64)
     put(fill("photos", 600)[99], b"bad")

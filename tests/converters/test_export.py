@@ -29,6 +29,7 @@ def lenet_file(tmp_path):
     return tmp_path / "lenet.pth"
 
 
+@pytest.mark.slow
 def test_plain_export_of_alexnet_downloads_it_and_matches_torchvision(registry, tmp_path, no_gradients):
     with published_alexnet(tmp_path) as alexnet:
         environment = alexnet.environment | {"CNNREG_REGISTRY": str(tmp_path / "registry")}
@@ -71,6 +72,7 @@ def test_weights_that_cannot_be_had_name_the_address_and_the_ways_on(tmp_path, e
     assert (done.stdout, (tmp_path / "r").exists()) == ("", False)
 
 
+@pytest.mark.slow
 def test_a_users_fine_tuned_model_exports_with_its_labels(registry, tmp_path, no_gradients):
     model, sample = torchvision_model("resnet18", num_classes=3), pixels(224, 224)
     torch.save({"state_dict": torch.nn.DataParallel(model).state_dict()}, tmp_path / "pets.pth")

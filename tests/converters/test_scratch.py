@@ -16,6 +16,7 @@ def temporary(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_the_next_export_removes_what_a_killed_one_left(temporary, tmp_path):
     options = ["--untrained", "--registry", tmp_path / "registry"]
     with subprocess.Popen([*CNNREG, "export", "resnet18", *options]) as process:

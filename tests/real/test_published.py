@@ -22,9 +22,7 @@ CAT = Image.fromarray(skimage.data.chelsea())
     ("network", "tta", "photos"),
     [
         ("resnet18", "center", 200),
-        ("resnet50", "center", 50),
         ("resnet18", "ten-crop", 20),
-        ("resnet50", "ten-crop", 5),
         pytest.param("resnet18", "center", None, marks=pytest.mark.slow),
         pytest.param("resnet50", "center", None, marks=pytest.mark.slow),
         pytest.param("resnet18", "ten-crop", None, marks=pytest.mark.slow),

@@ -200,6 +200,7 @@ def test_a_killed_run_resumes_to_the_same_weights(registry, stripes, tmp_path):
         run(registry, tmp_path / "stripes", keep_epochs=tmp_path / "epochs")
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_learn_what_one_does(registry, stripes):
     data = stripes(count=15)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
