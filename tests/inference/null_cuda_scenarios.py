@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from cnnreg import Classifier, Registry
+from cnnreg.converters.catalogue import CATALOGUE
 from cnnreg.errors import OverloadedError
 from cnnreg.registry.blobs import measure_file
 from cnnreg.service.inference.backend import GraphFile
@@ -30,13 +31,17 @@ from tests.support import cnnreg, encode, picture, tiny_graph, tiny_weights
 PHOTOS = [encode(picture(300 + 17 * step, 500), "JPEG") for step in range(60)]
 GIB = 2**30
 LIMIT = 6 * GIB
-FAMILIES = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014"]
-EXPORT = """
+WHOLE = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014", "bn-inception"]
+NARROWED = ["overfeat-fast", "zfnet", "vgg11-lrn"]  # the same operators, with a sixty-fourth of the weights
+EXPORT = f"""
 import sys
 from cnnreg import Registry
 from cnnreg.converters.export import export_network
-for network in sys.argv[2:]:
+from tests.converters.test_graphs import registered
+for network in {WHOLE}:
     export_network(Registry(sys.argv[1]), network, untrained=True)
+for network in {NARROWED}:
+    registered(Registry(sys.argv[1]), network, narrow=True)
 """
 
 
@@ -51,7 +56,7 @@ def engine():
 def registry(tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
     # In one other process: torch must not meet the empty CUDA, and takes seconds to import.
-    subprocess.run([sys.executable, "-c", EXPORT, folder, *FAMILIES], check=True)
+    subprocess.run([sys.executable, "-c", EXPORT, folder], check=True)
     return Registry(folder)
 
 
@@ -116,10 +121,16 @@ def test_ever_larger_score_maps_stay_within_the_limit(engine, registry):
         assert counter("bytes").value < LIMIT / 2 + model.models[0].networks[0].size
 
 
-@pytest.mark.parametrize("network", FAMILIES)
+@pytest.mark.parametrize("network", WHOLE + NARROWED)
 def test_no_family_leaves_work_to_the_cpu(engine, registry, caplog, network):
     run_all(Classifier(f"{network}:1", registry=registry, engine=engine, tta="center"), 1)
     assert not caplog.text
+
+
+def test_every_family_is_tried():
+    assert {CATALOGUE[name].family for name in WHOLE + NARROWED} == {
+        each.family for each in CATALOGUE.values()
+    }
 
 
 def open_graph(engine, folder, opset, operator):
@@ -139,7 +150,7 @@ def test_a_callers_own_tensor_runs_on_the_compute_stream(engine, tmp_path):
     assert (logits.shape, counter("default_stream_launches").value) == ((3, 7), 0)
 
 
-@pytest.mark.parametrize("opset", [13, 17, 21, 22, 25])
+@pytest.mark.parametrize("opset", range(13, 26))
 def test_no_opset_leaves_pooling_to_the_cpu(engine, tmp_path, caplog, opset):
     open_graph(engine, tmp_path, opset, "MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>")
     assert not caplog.text
