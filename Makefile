@@ -44,5 +44,5 @@ bench: .venv/installed
 # A .venv of another Python is emptied, as its packages and its links to the interpreter would stay.
 .venv/installed: .python-version pyproject.toml constraints.txt
 	$(BIN)/python -m pip --version 2>/dev/null | grep -qF '(python $(PYTHON_VERSION))' || $(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev,hub,postgres,s3,ray]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev,hub,postgres,s3,ray]'
 	touch $@
