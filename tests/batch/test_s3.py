@@ -36,6 +36,8 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("registry")]
 def _reconnect(s3_server, monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 32)
     bucket_module._client.cache_clear()
+    yield
+    bucket_module._client.cache_clear()  # or later tests would get this one's proxy or wrong key
 
 
 @pytest.fixture(scope="module")
