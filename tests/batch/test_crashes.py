@@ -41,6 +41,7 @@ def test_images_that_kill_a_worker_get_error_rows_in_one_run(photos):
     assert (failed(), len(rows())) == ([photos[10], photos[50]], 60)
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_a_fault_of_its_gpu(photos):
     if not find_spec("nvidia") or not find_spec("nvidia.nvimgcodec"):
         pytest.skip("needs nvImageCodec")

@@ -107,6 +107,7 @@ def test_a_node_that_dies_mid_job_loses_no_row(cluster, second_node, tmp_path):
     assert_same(rows(), undisturbed())
 
 
+@pytest.mark.slow
 def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):
     shards(30)
     with start(

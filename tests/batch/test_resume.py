@@ -144,6 +144,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_command_even_if_it_leaves_a_lock_held():
     fill("photos", 200)
     command = [sys.executable, "-c", INTERRUPT_WITH_A_LOCK_HELD, "score", "tiny", "photos", "-o", "out.csv"]

@@ -70,6 +70,7 @@ def download(s3, path):
     return pq.read_table(io.BytesIO(s3.cat_file(path))).to_pylist()
 
 
+@pytest.mark.slow
 def test_more_keys_than_a_page_holds_are_scored_into_a_bucket_and_updated(s3, place, monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 256)
     photos = fill("photos", 1100)
@@ -138,6 +139,7 @@ def test_a_folder_of_parts_is_resumed_and_replaced(s3, place):
     assert s3.exists(f"{place}/out/_SUCCESS")
 
 
+@pytest.mark.slow
 def test_a_live_job_keeps_its_output_and_a_killed_one_gives_it_up(s3, place, monkeypatch):
     monkeypatch.setattr(units, "TYPICAL_FILES", 4096)
     (photo,) = fill("photos", 1)

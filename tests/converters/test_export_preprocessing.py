@@ -46,6 +46,7 @@ def assert_classifies(registry, version, expected):
     assert record.top[0].index == expected.argmax()
 
 
+@pytest.mark.slow
 def test_the_command_takes_options_and_prints_what_it_assumed(registry, layers, tmp_path):
     options = "--resize 40x24 --interpolation bicubic --preset caffe --activation sigmoid"
     done = cnnreg("export", NAME, "--weights", tmp_path / "w.pth", *options.split(), "--registry", registry)

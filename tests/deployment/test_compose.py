@@ -129,6 +129,7 @@ def test_prometheus_sees_the_images(stack):
     assert series["metric"]["model"] == "lenet5:1"
 
 
+@pytest.mark.slow
 def test_a_second_start_keeps_the_secrets_and_the_registry(stack):
     before = [classify(stack), secret(stack, "token"), secret(stack, "cert.pem")]
     stack.down()

@@ -48,6 +48,7 @@ def answering(client, model="tiny@prod", **options):
     return client.classify(model, PHOTOS[0], **options)[0].model
 
 
+@pytest.mark.slow
 def test_fifty_moves_under_load_fail_no_call_and_mislabel_no_answer(registry, client):
     truth = {}
     for version in ("tiny:1", "tiny:2", "tiny:3"):

@@ -165,6 +165,7 @@ def test_children_do_not_outlive_a_killed_supervisor(server):
     assert eventually(lambda: all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children))
 
 
+@pytest.mark.slow
 def test_the_client_waits_out_a_restart(server, models):
     with Client(server.address) as client, ThreadPoolExecutor() as thread:
         expected = client.classify("tiny", PHOTO)

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import pytest
 
 from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos.classifier_pb2_grpc import ClassifierStub
@@ -14,6 +15,7 @@ REQUEST = pb.ClassifyRequest(model="tiny", images=[encode(picture())])
 METRICS = "--metrics", "127.0.0.1:0"
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_fails_no_call_and_the_new_replica_gets_its_clients_back(models):
     done = threading.Event()
 

@@ -169,6 +169,7 @@ def test_a_run_that_diverges_late_carries_on_at_a_lower_rate(registry, stripes, 
     assert run(registry, data, overrides=gentle) != version
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(registry, stripes, tmp_path):
     environment = os.environ | ONE_THREAD
     arguments = ["train", "lenet5", stripes(), *QUICK_OPTIONS, "--epochs", 6, "--set", "shift=2"]
