@@ -135,6 +135,22 @@ def test_the_half_precision_graph_keeps_its_outputs_and_their_values(tmp_path):
         assert got == pytest.approx(wanted, abs=0.02)
 
 
+@pytest.mark.parametrize("also_an_input", [False, True])
+def test_large_weights_are_halved_and_stay_finite_whatever_reads_them(tmp_path, also_an_input):
+    listed = ", float[2000, 1] floor" * also_an_input
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 17]>
+        limited (uint8[1, 1, 2000, 3] pixels {listed}) => (float[1, 1, 2000, 3] raised) {{
+            levels = Cast<to = 1>(pixels)
+            raised = Max(levels, floor)
+        }}""")
+    floor = np.arange(2000, dtype=np.float32)[:, None] * 64
+    model.graph.initializer.append(onnx.numpy_helper.from_array(floor, "floor"))
+    onnx.save(model, tmp_path / "graph")
+    (raised,) = run_half_precision(tmp_path / "graph", np.zeros((1, 1, 2000, 3)))
+    assert raised[0, 0, :, :1].tolist() == floor.clip(0, 65504).tolist()
+
+
 @pytest.mark.parametrize(
     ("message", "sticks", "meaning"),
     [

@@ -1,8 +1,10 @@
 """A graph's form for a GPU: in half precision, on pixels that the kernel has normalised already."""
 
 import json
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +16,8 @@ from cnnreg.service.inference.prepared import NORMALIZATION, SOFTMAX
 # From the next on, ONNX Runtime's CUDA provider lacks operators as common as MaxPool.
 _NEWEST_OPSET = 21
 _TO_PLANES = [0, 3, 1, 2]
+_SMALL_TENSOR = 1024  # values; shape inference may need to read one of this size
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 def to_half_precision(graph: Path) -> bytes:
@@ -22,6 +26,7 @@ def to_half_precision(graph: Path) -> bytes:
     The metadata has the gain and bias for each channel of the input.
     """
     model = onnx.load_model_from_string(graph.read_bytes())
+    weights = _weights_to_inputs(model.graph)
     if any(each.domain in ("", "ai.onnx") and each.version > _NEWEST_OPSET for each in model.opset_import):
         with suppress(RuntimeError, onnx.version_converter.ConvertError):  # it has an operator that is new
             model = onnx.version_converter.convert_version(model, _NEWEST_OPSET)
@@ -35,9 +40,37 @@ def to_half_precision(graph: Path) -> bytes:
         # The converter retypes the result of a cast to float, but not the cast itself.
         if node.op_type == "Cast" and types.get(node.output[0]) == TensorProto.FLOAT16:
             next(each for each in node.attribute if each.name == "to").i = TensorProto.FLOAT16
+    _restore_weights(model.graph, weights)
     _add_softmax(model.graph)
     model.metadata_props.add(key=NORMALIZATION, value=json.dumps(normalization))
     return model.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _weights_to_inputs(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Take out the large float tensors, which the converters would copy and scan a dozen times."""
+    floats = (each for each in graph.initializer if each.data_type == TensorProto.FLOAT)
+    weights = {each.name: each for each in floats if np.prod(each.dims) > _SMALL_TENSOR}
+    _remove(graph.initializer, weights)
+    _remove(graph.input, weights)
+    graph.input.extend(
+        helper.make_tensor_value_info(name, each.data_type, each.dims) for name, each in weights.items()
+    )
+    return weights
+
+
+def _restore_weights(graph: onnx.GraphProto, weights: dict[str, onnx.TensorProto]) -> None:
+    """Put them back in half precision, as their inputs now are."""
+    _remove(graph.input, weights)
+    for name, tensor in weights.items():
+        values = numpy_helper.to_array(tensor)
+        half = values.clip(-_LARGEST_HALF, _LARGEST_HALF, out=np.empty_like(values, np.float16))
+        graph.initializer.append(numpy_helper.from_array(half, name))
+
+
+def _remove(entries: Any, names: Container[str]) -> None:
+    for place in reversed(range(len(entries))):
+        if entries[place].name in names:
+            del entries[place]
 
 
 def _take_off_normalization(graph: onnx.GraphProto) -> list[list[float]]:
