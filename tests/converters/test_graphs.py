@@ -23,7 +23,7 @@ from tests.converters.oracles import (
     pixels,
     slide,
 )
-from tests.converters.stand_in import unsettle_batch_norms
+from tests.converters.untrained import registered
 from tests.support import register_tiny
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -40,32 +40,6 @@ VARIANTS = [
     pytest.param("resnet20-cifar", {"options": {"shortcut": "C"}}, id="resnet20-cifar-C"),
     pytest.param("resnet50", {"options": {"shortcut": "A", "stride-on": "1x1"}}, id="resnet50-A-1x1"),
 ]
-
-
-def narrowed(name):
-    """A sequential ImageNet network with an eighth of its channels and classes, and the same geometry."""
-    with torch.device("meta"):
-        network = build(name)
-    for key, layer in network.layers().items():
-        if isinstance(layer, nn.Conv2d):
-            inputs = 3 if layer.in_channels == 3 else layer.in_channels // 8
-            window = layer.kernel_size, layer.stride, layer.padding
-            layer = nn.Conv2d(inputs, layer.out_channels // 8, *window, groups=layer.groups)
-            nn.init.kaiming_normal_(layer.weight)
-        elif isinstance(layer, nn.Linear):
-            layer = nn.Linear(layer.in_features // 8, layer.out_features // 8)
-        elif isinstance(layer, nn.BatchNorm2d):
-            layer = nn.BatchNorm2d(layer.num_features // 8)
-        network.set_submodule(key, layer)
-    return network.eval()
-
-
-def registered(registry, name, options=None, narrow=False):
-    manifest = manifest_for(name, 125 if narrow else None, options)
-    network = narrowed(name) if narrow else untrained_network(manifest)
-    if name not in {"plain44-cifar", "plain56-cifar", "plain110-cifar"}:  # where the image would fade away
-        unsettle_batch_norms(network)
-    return network, register_network(registry, name, network, manifest)
 
 
 def operators(registry, version, filename):

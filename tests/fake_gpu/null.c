@@ -4,10 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #include "driver_types.h"
 #include "cudnn_version.h"
 
-enum { PAGE = 4096, OUT_OF_MEMORY = 2, EXECUTION_PLAN = 5, INT64 = 3, NUMERICAL_NOTE = 23 };
+enum { PAGE = 4096 };
+enum { OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700 };  // of CUDA
+enum { EXECUTION_FAILED = 5000, EXECUTION_PLAN = 5, INT64 = 3, NUMERICAL_NOTE = 23 };  // of cuDNN
 _Atomic long null_plans, null_bytes, null_limit = 80L << 30, null_default_stream_launches;
 static _Atomic long handles = PAGE;
 static __thread int last_error;
@@ -67,6 +70,14 @@ int cudaFreeHost(void *memory) { free(memory); return 0; }
 // Only shapes and the like need to arrive.
 int cudaMemcpy(void *to, void *from, size_t size) { if (size < PAGE) memcpy(to, from, size); return 0; }
 int cudaMemcpyAsync(void *to, void *from, size_t size) { return cudaMemcpy(to, from, size); }
+
+// The next convolution after the file that FAULT names appears has a fault, which lasts as long as its process.
+static _Atomic int fault;
+int cudnnBackendExecute() {
+  if (getenv("FAULT") && !unlink(getenv("FAULT"))) fault = ILLEGAL_ADDRESS;
+  return fault ? EXECUTION_FAILED : 0;
+}
+int cudaStreamSynchronize() { return fault; }
 
 int cudaStreamIsCapturing(void *stream, int *capturing) { *capturing = 0; return 0; }
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *argument) { function(argument); return 0; }

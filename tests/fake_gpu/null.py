@@ -15,7 +15,8 @@ COMPUTES = False
 
 
 def synchronize():
-    pass
+    if error := _cuda.cudaStreamSynchronize(None):
+        raise RuntimeError(f"CUDA error {error}")
 
 
 def counter(name):

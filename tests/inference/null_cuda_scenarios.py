@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -12,9 +13,9 @@ import numpy as np
 import onnx
 import pytest
 
-from cnnreg import Classifier, Registry
+from cnnreg import Classifier, Client, Registry
 from cnnreg.converters.catalogue import CATALOGUE
-from cnnreg.errors import OverloadedError
+from cnnreg.errors import OverloadedError, UnavailableError
 from cnnreg.registry.blobs import measure_file
 from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.devices import open_backend
@@ -25,8 +26,8 @@ from cnnreg.service.requests.local import Loaded
 from cnnreg.service.requests.operations import Classify, MapScores
 from cnnreg.service.requests.pool import ModelPool
 from tests.fake_gpu.null import counter
-from tests.serving import eventually
-from tests.support import cnnreg, encode, picture, tiny_graph, tiny_weights
+from tests.serving import Server, eventually
+from tests.support import encode, picture, register_tiny, tiny_graph, tiny_weights
 
 PHOTOS = [encode(picture(300 + 17 * step, 500), "JPEG") for step in range(60)]
 GIB = 2**30
@@ -37,11 +38,17 @@ EXPORT = f"""
 import sys
 from cnnreg import Registry
 from cnnreg.converters.export import export_network
-from tests.converters.test_graphs import registered
+from tests.converters.untrained import registered
 for network in {WHOLE}:
     export_network(Registry(sys.argv[1]), network, untrained=True)
 for network in {NARROWED}:
     registered(Registry(sys.argv[1]), network, narrow=True)
+"""
+EXPORT_VGG16 = """
+import sys
+from cnnreg import Registry
+from tests.converters.untrained import register_graphs
+register_graphs(Registry(sys.argv[1]), "vgg16")
 """
 
 
@@ -85,9 +92,8 @@ def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, r
     assert counter("default_stream_launches").value == 0
 
 
-@pytest.mark.slow
 def test_vgg16s_crops_and_multi_scale_fit_in_7_gb(tmp_path):
-    cnnreg("export", "vgg16", "--untrained", "--registry", tmp_path)
+    subprocess.run([sys.executable, "-c", EXPORT_VGG16, tmp_path], check=True)
     with Engine(open_backend("cuda:0")) as engine:
         engine.backend.limit_memory(12 * GIB, lambda: False)  # the default on a card of 16
         options = {"registry": Registry(tmp_path), "engine": engine}
@@ -196,3 +202,18 @@ def test_large_batches_that_do_not_fit_are_left_out_with_a_warning(engine, regis
     eventually(planning_has_ended)
     assert "and so more slowly: the GPU is out of memory" in caplog.text
     run_all(model, 200)
+
+
+def test_a_worker_is_replaced_after_a_fault(tmp_path):
+    register_tiny(Registry(folder := tmp_path / "registry"))
+    environment = os.environ | {"FAULT": str(fault := tmp_path / "fault")}
+    with Server(folder, "tiny", "--metrics", "127.0.0.1:0", device="cuda:0", env=environment) as server:
+        fault.touch()
+        with (
+            Client(server.address, patience=0) as client,
+            pytest.raises(UnavailableError, match="GPU failed"),
+        ):
+            client.classify("tiny", PHOTOS[0])
+        with Client(server.address) as client:
+            assert not client.classify("tiny", PHOTOS[0])[0].error
+        assert server.metric("cnnreg_restarts_total") == 1

@@ -17,9 +17,9 @@ from tests.support import ROOT
 @pytest.mark.skipif(
     not (find_spec("cupy") and shutil.which("cc")), reason="needs Linux x86-64 and a C compiler"
 )
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_placement_plans_and_memory(tmp_path, marks):
-    """In a process of its own, since the real libraries may be loaded in this one."""
+@pytest.mark.parametrize("scenarios", ["not vgg16", "vgg16"])
+def test_placement_plans_and_memory(tmp_path, scenarios):
+    """In a process of its own, as this one may have the real libraries. VGG-16 has another memory limit."""
     build(tmp_path)
     environment = fake_gpu.environment("null", NULL_CUDA=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
     command = [
@@ -28,7 +28,7 @@ def test_placement_plans_and_memory(tmp_path, marks):
         "pytest",
         "-q",
         "--tb=short",
-        f"-m={marks}",
+        f"-k={scenarios}",
         Path(__file__).with_name("null_cuda_scenarios.py"),
     ]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
