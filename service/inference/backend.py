@@ -72,6 +72,7 @@ class Capacity(NamedTuple):
     window: int  # images in flight that keep it busy
     pixels: int  # decoded pixels that it holds at once
     queue: int  # views that may wait for it
+    parallel: int = 1  # batches that it works on side by side
 
 
 class Backend(Protocol):

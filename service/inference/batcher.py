@@ -18,10 +18,11 @@ class BatchTarget(Protocol):
 
     depth: int  # how many batches it takes at once
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         """How many of the waiting items to take now, beside running batches of these sizes.
 
-        Zero holds them back, which is allowed only while a batch is running.
+        Zero holds them back, which is allowed only while a batch is running. The first `together` were
+        grouped to be one thread's work, so spreading them over more would gain nothing.
         """
 
 
@@ -45,6 +46,11 @@ class Work:
     @property
     def abandoned(self) -> bool:
         return False
+
+    @property
+    def together(self) -> int:
+        """How many of the next items should stay in one batch."""
+        return 1
 
     def reserve(self, count: int) -> int:
         """Reserve what the next `count` items need, or as many as can start. After zero, call `wake`."""
@@ -145,7 +151,7 @@ class Batcher[WorkT: Work]:
         for key, queue in sorted(self._queues.items(), key=lambda each: each[1].heap[0][:2]):
             target, running = key[0], self._running.get(key[0], ())
             free = target not in held and len(running) < target.depth
-            if not (free and (size := target.batch_size(queue.waiting, running))):
+            if not (free and (size := target.batch_size(queue.waiting, running, queue.heap[0][2].together))):
                 held.add(target)
                 continue
             batch = self._fill(queue, size)

@@ -24,6 +24,8 @@ CROP_BATCH_PIXELS, WHOLE_IMAGE_BATCH_PIXELS = 8 * 224 * 224, 2 * 224 * 224
 MAX_BATCH = 64
 # Up to this many pixels, handing an image to a thread costs more than decoding it, so thumbnails go together.
 THUMBNAIL_PIXELS = 128 * 128
+# Small photos go a few at a time, which shares the cost of a step and holds nobody up for long.
+SMALL_PHOTO_PIXELS, SMALL_PHOTO_BATCH = 1_000_000, 4
 # Larger images take long to decode, and leave one thread to the others.
 PHOTO_PIXELS = 4_000_000
 USUAL_GRAPH_BYTES = 2**32
@@ -52,18 +54,23 @@ class Cores:
         self._busy.pop()
 
 
+def _even_share(waiting: int, running: Sequence[int], threads: int) -> int:
+    """One more thread's share of the waiting items, beside batches of these sizes."""
+    return math.ceil(min(waiting / (threads - len(running)), (waiting + sum(running)) / threads))
+
+
 class PillowDecoder:
     full_size = False
 
-    def __init__(self, cores: Cores, most_pixels: float, capacity: int = 1) -> None:
+    def __init__(self, cores: Cores, most_pixels: float, capacity: int, depth: int) -> None:
         self._cores, self._most_pixels, self._capacity = cores, most_pixels, capacity
-        self.depth = cores.count if capacity == 1 else 1  # threads would only fight for the interpreter
+        self.depth = depth
 
     def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
         return pixels <= self._most_pixels
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
-        return min(waiting, self._capacity)
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
+        return min(self._capacity, max(together, _even_share(waiting, running, self.depth)))
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
         sources, errors = np.empty(len(canvases), object), {}
@@ -88,20 +95,23 @@ def _may_crash(header: Sequence[int]) -> bool:
 
 def pillow_decoders(cores: Cores) -> list[PillowDecoder]:
     """One for each class of size. Together they need one thread more than there are cores."""
-    thumbnails = PillowDecoder(cores, THUMBNAIL_PIXELS, MAX_BATCH)
-    return [thumbnails, PillowDecoder(cores, PHOTO_PIXELS), PillowDecoder(cores, math.inf)]
+    return [
+        PillowDecoder(cores, THUMBNAIL_PIXELS, MAX_BATCH, depth=1),  # threads would fight for the interpreter
+        PillowDecoder(cores, SMALL_PHOTO_PIXELS, SMALL_PHOTO_BATCH, cores.count),
+        PillowDecoder(cores, PHOTO_PIXELS, 1, cores.count),
+        PillowDecoder(cores, math.inf, 1, cores.count),
+    ]
 
 
 class CpuRunner:
     def __init__(self, network: CpuNetwork, capacity: int, depth: int) -> None:
         self._network, self._capacity, self.depth = network, capacity, depth
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         """An even share. While every core has work, let it grow: a batch fetches the weights once."""
         if running and waiting < self._capacity and self._network.cores.all_busy:
             return 0
-        shares = waiting / (self.depth - len(running)), (waiting + sum(running)) / self.depth
-        return min(self._capacity, math.ceil(min(shares)))
+        return min(self._capacity, max(together, _even_share(waiting, running, self.depth)))
 
     def run(self, sources: Sources, views: Ints, outputs: Sequence[str]) -> Sequence[Array]:
         batch = np.empty((len(views), *views[0, SIZE], 3), np.uint8)
@@ -154,7 +164,7 @@ class CpuBackend:
     def __init__(self, cores: int, *, for_load: bool = True) -> None:
         self.description = f"cpu ({cores} {'core' if cores == 1 else 'cores'})"
         pixels = min(64_000_000 * cores, _MOST_PIXELS)
-        self.capacity = Capacity(window=128 * cores, pixels=pixels, queue=2048 * cores)
+        self.capacity = Capacity(window=128 * cores, pixels=pixels, queue=2048 * cores, parallel=cores)
         self.decode_threads, self.network_threads = cores + 1, cores
         self._cores, self._for_load = Cores(cores), for_load
         self.decoders = pillow_decoders(self._cores)

@@ -63,6 +63,10 @@ class _JobWork(Work):
     def abandoned(self) -> bool:
         return not self.job.left
 
+    @property
+    def together(self) -> int:
+        return min(self.job.caller.calls, self.count - self.taken)
+
 
 class _DecodeWork(_JobWork):
     def __init__(self, job: Job, table: Ints, decoder: Decoder) -> None:

@@ -35,7 +35,7 @@ class _TensorRunner:
         self._network, self._name, self._by_row = network, name, by_row
         self._capacity, self.depth = capacity if by_row else 1, depth
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         """A power of two, as a GPU keeps plans for only a few shapes."""
         return min(self._capacity, 1 << (math.ceil(waiting / self.depth).bit_length() - 1))
 

@@ -1,7 +1,6 @@
 """A front end's calls to one worker: routed to versions, admitted, and sent together when they are many."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
@@ -19,15 +18,11 @@ from cnnreg.service.inference.batches import (
 )
 from cnnreg.service.requests import metrics
 from cnnreg.service.requests.admission import Admission
+from cnnreg.service.requests.grouping import Grouper
 from cnnreg.service.requests.link import AsyncLink
 from cnnreg.service.requests.messages import Load, Ready, Request, Run, StaleError
 from cnnreg.service.requests.operations import AnyOperation, ModelInfo, Operation
 
-# The worker pays for each batch, not for each image. So calls of one image gather while more keep coming.
-MAX_BATCH = 64
-PAUSE_SECONDS = 0.002  # without a call, which ends a batch
-HOLD_SECONDS = 0.016  # at most, or a quarter of the wait that lies ahead anyway
-BUSY_CALLS = 16  # with this many under way, the device has work, and a call loses nothing by waiting
 _KNOWN_REQUESTS = 256
 
 
@@ -59,30 +54,13 @@ class _Target:
         self._address = request.reference, ready.ensemble.key, numbers
         self.info = ModelInfo.join([member[at] for member, at in zip(ready.models, numbers, strict=True)])
         self._answered = metrics.IMAGES.labels(self.info.name)
-        self._held: list[_Entry] = []
-        self._timer: asyncio.Handle | None = None
-        self._running = 0  # calls of one image that have been sent
-        self._expected = 1  # the most of them that were lately under way at once
-
-    def hold(self, entry: _Entry) -> None:
-        """Keep a call until all the expected callers have come, or calls pause. A lone one never waits."""
-        self._held.append(entry)
-        self._expected = min(MAX_BATCH, max(self._expected, len(self._held) + self._running))
-        if len(self._held) >= self._expected:
-            self._release()
-        elif self._timer:
-            return
-        elif self._running < BUSY_CALLS and self._admission.pace * self.info.views > PAUSE_SECONDS:
-            # So slow a model gets no company in time, except the calls that have arrived already.
-            self._timer = asyncio.get_running_loop().call_soon(self._release)
-        else:
-            queued = self._running * self.info.views * self._admission.pace  # seconds of work ahead of it
-            self._wait(0, time.monotonic() + max(HOLD_SECONDS, queued / 4))
+        self.grouper = Grouper(
+            self._send_group, dispatcher.parallel, lambda: self._admission.pace * self.info.views
+        )
 
     def send(self, entries: list[_Entry], *, apart: bool = False) -> None:
         """With `apart`, each image is another call's."""
-        self._running += apart * len(entries)
-        on_reply = partial(self._replied, [entry[:2] for entry in entries], apart)
+        on_reply = partial(self._replied, [entry[:2] for entry in entries])
         try:
             images = self._link.arena.pack(ImageBatch.of([image for *_, image in entries]))
         except OverloadedError as error:
@@ -93,29 +71,16 @@ class _Target:
         for row, (call, *_) in enumerate(entries):
             call.sent.append((number, row))
 
-    def _wait(self, held_before: int, deadline: float) -> None:
-        held = len(self._held)
-        if (held > held_before or self._running >= BUSY_CALLS) and time.monotonic() < deadline:
-            self._timer = asyncio.get_running_loop().call_later(PAUSE_SECONDS, self._wait, held, deadline)
-        else:
-            self._expected = min(MAX_BATCH, held + self._running)
-            self._release()
-
-    def _release(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        held, self._held, self._timer = self._held, [], None
+    def _send_group(self, held: list[_Entry]) -> None:
         if wanted := [entry for entry in held if not entry[0].finished.done()]:
             self.send(wanted, apart=True)
 
-    def _replied(self, places: list[tuple[_Call, int]], apart: bool, reply: Results | CnnregError) -> None:
+    def _replied(self, places: list[tuple[_Call, int]], reply: Results | CnnregError) -> None:
         if isinstance(reply, CnnregError):
             for call, _ in places:
                 call.fail(reply)
         else:
             self._settle(places, reply)
-        if apart and (isinstance(reply, CnnregError) or reply.last):
-            self._running -= len(places)
 
     def _settle(self, places: list[tuple[_Call, int]], results: Results) -> None:
         weight = places[0][0].weight
@@ -160,8 +125,8 @@ class _Routing:
 
 
 class Dispatcher:
-    def __init__(self, link: AsyncLink, admission: Admission) -> None:
-        self.link, self.admission = link, admission
+    def __init__(self, link: AsyncLink, admission: Admission, parallel: int) -> None:
+        self.link, self.admission, self.parallel = link, admission, parallel
         self._routings = OrderedDict[tuple[str, AnyOperation], _Routing]()
 
     async def ask(self, request: Request) -> Any:
@@ -218,9 +183,10 @@ class Dispatcher:
         pixels = sum(decoded_pixels(image) for _, image in usable)
         admitted = self.admission.admit(weight * len(usable) * targets[0].info.views, pixels, seconds_left)
         call = _Call(images.copy(), len(usable), weight)
+        grouped = len(images) == 1 and not isinstance(first, Tensor)
         try:
-            if len(images) == 1 and not isinstance(first, Tensor):
-                targets[0].hold((call, 0, first))
+            if grouped:
+                targets[0].grouper.add((call, 0, first))
             else:
                 for target in dict.fromkeys(targets[place] for place, _ in usable):
                     target.send([(call, place, image) for place, image in usable if targets[place] is target])
@@ -231,6 +197,8 @@ class Dispatcher:
             raise
         finally:
             self.admission.release(*admitted)
+            if grouped:
+                targets[0].grouper.finished()
         return call.outcomes
 
 

@@ -1,6 +1,7 @@
 """The way from any protocol's front end to the workers. It checks a request and picks a worker for it."""
 
 import asyncio
+import math
 import socket
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -55,7 +56,8 @@ class Gateway:
         while True:
             link, (capacity,) = await AsyncLink.connect(rendezvous)
             admission = Admission(capacity.queue // self._frontends, 16 * capacity.pixels // self._frontends)
-            self._workers[rendezvous] = Dispatcher(link, admission)
+            parallel = math.ceil(capacity.parallel / self._frontends)
+            self._workers[rendezvous] = Dispatcher(link, admission, parallel)
             await changed()
             await link.lost.wait()
             del self._workers[rendezvous]

@@ -18,7 +18,7 @@ class Target:
     capacity: int
     depth: int = 1
 
-    def batch_size(self, waiting, running):
+    def batch_size(self, waiting, running, together):
         return min(waiting, self.capacity)
 
 
@@ -124,7 +124,7 @@ def test_two_cores_share_the_views_evenly(registry, waiting, running, threads_at
 
 def test_items_that_a_target_holds_back_keep_their_place_there(steps):
     target = Target(8, depth=2)
-    target.batch_size = lambda waiting, running: 0 if running and waiting < 3 else waiting
+    target.batch_size = lambda waiting, running, _: 0 if running and waiting < 3 else waiting
     steps.put(target, "first")
     assert steps.started() == ["first"]
     steps.put(target, "a")

@@ -14,8 +14,8 @@ from cnnreg.images import probe
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
 from cnnreg.service.inference.batches import ImageBatch
 from cnnreg.service.inference.budget import Caller
-from cnnreg.service.inference.cpu import CpuBackend, CpuRunner, PillowDecoder
-from cnnreg.service.inference.engine import Engine
+from cnnreg.service.inference.cpu import SMALL_PHOTO_BATCH, CpuBackend, CpuRunner, PillowDecoder
+from cnnreg.service.inference.engine import Engine, Observer
 from cnnreg.service.inference.preprocessing import Canvases
 from cnnreg.service.requests.local import CHUNK_IMAGES, Loaded
 from cnnreg.service.requests.operations import Classify, MapScores
@@ -169,16 +169,32 @@ class TestTurns:
         start(model, [encode(picture(299, 299), "JPEG")], lambda _: None)
         self.go.set()
         eventually(lambda: not large.left)
-        assert self.decoded.index(299) <= 2
+        assert self.decoded.index(299) <= 2 * SMALL_PHOTO_BATCH
+
+    @pytest.mark.parametrize(("calls", "most"), [(1, 2), (4, 4)])
+    def test_one_calls_images_are_spread_over_the_cores_but_a_group_is_not(self, registry, calls, most):
+        class Sizes(Observer):
+            def batch(self, stage, model, size, waited, took):
+                seen.put((stage, size))
+
+        with Engine(CpuBackend(2), Sizes()) as engine:
+            seen, images = SimpleQueue(), ImageBatch.of([probe(self.LARGE)] * 4)
+            model = Classify("center").load(engine, register_tiny(registry), registry.file)
+            job = engine.submit(
+                images, Classify("center").reducer([model], images), Caller(calls), lambda _: None
+            )
+            eventually(lambda: not job.left)
+        steps = [seen.get() for _ in range(seen.qsize())]
+        assert max(size for stage, size in steps if stage == "decode") == most
 
     def test_a_cancelled_call_decodes_no_more_and_still_reports_its_end(self, model):
         job = start(model, [self.LARGE] * 50, (arrivals := SimpleQueue()).put)
         eventually(lambda: self.decoded)
         job.cancel()
-        assert arrivals.empty()  # the image under way may still be read
+        assert arrivals.empty()  # the images under way may still be read
         self.go.set()
         assert arrivals.get(timeout=30).last
-        assert len(self.decoded) == 1
+        assert len(self.decoded) == SMALL_PHOTO_BATCH
 
 
 def test_an_unexpected_exception_fails_only_the_image_that_raised_it(registry, monkeypatch):

@@ -157,7 +157,7 @@ class JpegDecoder:
     def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
         return (images.headers[:, batches.KIND] <= batches.GREY_JPEG) & (images.areas <= self._most_pixels)
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         return min(waiting, self._capacity)
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:

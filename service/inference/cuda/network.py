@@ -56,7 +56,7 @@ class CudaRunner:
         if not self.sessions:
             raise OutOfMemoryError(shortage)
 
-    def batch_size(self, waiting: int, running: Sequence[int]) -> int:
+    def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         """All that wait, unless much of a large batch would be blank. Behind a running batch, they gather."""
         if self._grow and waiting >= min(LARGE_BATCHES):
             threading.Thread(target=self._grow, args=[self], name="planning", daemon=False).start()

@@ -1,0 +1,54 @@
+"""How a front end groups calls of one image, against a device that takes 30 ms for any group."""
+
+import asyncio
+
+import pytest
+
+from cnnreg.service.requests.grouping import MAX_GROUP, Grouper
+
+
+def groups_of(parallel, *phases):
+    """The sizes of the groups in each phase, in which so many callers each call twelve times in a row."""
+
+    async def run():
+        def send(calls):
+            sizes[-1].append(len(calls))
+            loop.call_later(0.03, lambda: [call.set_result(None) for call in calls])
+
+        async def caller():
+            for _ in range(12):
+                grouper.add(call := loop.create_future())
+                await call
+                grouper.finished()
+
+        loop, grouper, sizes = asyncio.get_running_loop(), Grouper(send, parallel, lambda: 0.01), []
+        for callers in phases:
+            sizes.append([])
+            await asyncio.gather(*(caller() for _ in range(callers)))
+        return sizes
+
+    return asyncio.run(run())
+
+
+def commonest(sizes):
+    return max(sizes, key=sizes.count)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "callers", "size"), [(2, 8, 4), (1, 8, 8), (16, 8, 1), (1, 4 * MAX_GROUP, MAX_GROUP)]
+)
+def test_each_core_gets_its_share_of_the_callers(parallel, callers, size):
+    (sizes,) = groups_of(parallel, callers)
+    assert (commonest(sizes), max(sizes), sum(sizes)) == (size, size, 12 * callers)
+
+
+def test_when_half_the_callers_leave_the_rest_still_use_both_cores():
+    assert commonest(groups_of(2, 8, 4)[1]) == 2
+
+
+def test_no_call_waits_while_a_core_is_free():
+    sent = []
+    grouper = Grouper(sent.append, 2, lambda: 0.01)  # with no event loop, it could not wait
+    for call in "ab":
+        grouper.add(call)
+    assert sent == [["a"], ["b"]]
