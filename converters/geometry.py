@@ -74,7 +74,9 @@ def after(source: Map, layer: nn.Module) -> Map:
             return _through(source, layer.branch.values())
         case nn.Sequential():
             return _through(source, layer)
-    return source
+        case nn.ReLU() | nn.BatchNorm2d() | nn.LocalResponseNorm() | nn.Dropout() | nn.Identity():
+            return source
+    raise TypeError(f"there is no geometry here for {layer}")
 
 
 def pooling_window(pool: nn.MaxPool2d | nn.AvgPool2d) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
@@ -18,6 +19,13 @@ from cnnreg.service.rpc.memory import trim_heap
 TRIM_SECONDS = 10
 
 
+def _wake_without_preempting() -> None:
+    """So a thread that has a message to pass doesn't break into the network on a busy core."""
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 async def _keep_trimming_the_heap() -> None:
     while True:
         await asyncio.sleep(TRIM_SECONDS)
@@ -27,6 +35,8 @@ async def _keep_trimming_the_heap() -> None:
 async def _run(role: str, connection: Connection) -> None:
     settings, arguments = connection.recv()
     start_logging(settings.log_level)
+    if set(settings.devices) == {"cpu"}:
+        _wake_without_preempting()
     # systemd signals every process at once, but workers must outlast the front ends' drain.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
     line, trimming = SupervisorLine(connection), asyncio.create_task(_keep_trimming_the_heap())

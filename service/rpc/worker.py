@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import threading
 import time
@@ -27,13 +26,6 @@ log = logging.getLogger(__name__)
 _FAULT_GRACE_SECONDS = 0.2
 
 
-def _wake_without_preempting() -> None:
-    """So a thread that has a message to pass doesn't break into the network on a busy core."""
-    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 async def run_worker(settings: Settings, line: SupervisorLine, device: str, rendezvous: int) -> None:
     """Load the named models, serve the front ends until told to stop, and then finish their calls."""
     loop, give_up = asyncio.get_running_loop(), float("inf")
@@ -49,8 +41,6 @@ async def run_worker(settings: Settings, line: SupervisorLine, device: str, rend
         await until_stuck(settings.hang_seconds, lambda target: device == "cpu" or target in by_pillow)
         line.send(CnnregError(f"a batch on {device} is stuck"))
 
-    if device == "cpu":
-        _wake_without_preempting()
     cores = max(1, settings.cores // len(settings.devices))
     observer = EngineMetrics()
     engine = Engine(open_backend(device, cores, on_fallback=DECODER_FALLBACKS.inc), observer)
