@@ -6,28 +6,31 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I. c
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-integration test-slow lint protos client bench
+.PHONY: run test pytest test-integration test-slow tools lint protos client bench
 
 # Export ResNet-50, serve it, and classify IMAGES (else a sample photo) through gRPC.
 run: .venv/installed
 	$(BIN)/python examples/quickstart.py $(IMAGES)
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Against real PostgreSQL, S3, Ray and other projects' clients.
-test-integration: .venv/installed
-	bash tests/integration/install.sh
+test-integration: .venv/installed tools
 	$(BIN)/pytest -n 2 --dist loadfile -m 'integration and not slow'
 
-test-slow: .venv/installed
-	bash tests/integration/install.sh
+test-slow: .venv/installed tools
 	$(BIN)/pytest -m slow --timeout 3600
+
+tools:
+	sh tests/integration/install.sh
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
+	nice $(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 protos: .venv/installed

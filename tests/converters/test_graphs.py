@@ -23,7 +23,8 @@ from tests.converters.oracles import (
     pixels,
     slide,
 )
-from tests.converters.untrained import registered
+from tests.converters.stand_in import unsettle_batch_norms
+from tests.converters.untrained import narrowed
 from tests.support import register_tiny
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -40,6 +41,14 @@ VARIANTS = [
     pytest.param("resnet20-cifar", {"options": {"shortcut": "C"}}, id="resnet20-cifar-C"),
     pytest.param("resnet50", {"options": {"shortcut": "A", "stride-on": "1x1"}}, id="resnet50-A-1x1"),
 ]
+
+
+def registered(registry, name, options=None, narrow=False):
+    manifest = manifest_for(name, 125 if narrow else None, options)
+    network = narrowed(name) if narrow else untrained_network(manifest)
+    if name not in {"plain44-cifar", "plain56-cifar", "plain110-cifar"}:  # where the image would fade away
+        unsettle_batch_norms(network)
+    return network, register_network(registry, name, network, manifest)
 
 
 def operators(registry, version, filename):

@@ -8,14 +8,12 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from cnnreg.converters.convert import register_network
 from cnnreg.converters.convolutional import convolutional
 from cnnreg.converters.graphs import convolutional_graph, fixed_graph
 from cnnreg.converters.networks import build
 from cnnreg.converters.weights import untrained_network
 from cnnreg.registry.manifest import CLASSIFIER, CONVOLUTIONAL
 from tests.converters.oracles import manifest_for
-from tests.converters.stand_in import unsettle_batch_norms
 
 
 def narrowed(name):
@@ -36,22 +34,15 @@ def narrowed(name):
     return network.eval()
 
 
-def registered(registry, name, options=None, narrow=False):
-    manifest = manifest_for(name, 125 if narrow else None, options)
-    network = narrowed(name) if narrow else untrained_network(manifest)
-    if name not in {"plain44-cifar", "plain56-cifar", "plain110-cifar"}:  # where the image would fade away
-        unsettle_batch_norms(network)
-    return network, register_network(registry, name, network, manifest)
-
-
-def register_graphs(registry, name):
-    """Only the two graphs, unchecked, which takes a large network a fraction of an export's time."""
-    network, crop = untrained_network(manifest := manifest_for(name)).eval(), manifest.preprocessing.crop
-    form = convolutional(network, crop)
+def register_graphs(registry, name, narrow=False):
+    """Only the two graphs, unchecked, which takes a fraction of an export's time."""
+    manifest = manifest_for(name, 125 if narrow else None)
+    network = narrowed(name) if narrow else untrained_network(manifest).eval()
+    network.drop_auxiliary()
+    form = convolutional(network, crop := manifest.preprocessing.crop)
+    manifest = replace(manifest, score_grid=form.score_grid, class_grid=form.class_grid)
     with tempfile.TemporaryDirectory() as folder:
         files = {file: Path(folder, file) for file in (CLASSIFIER, CONVOLUTIONAL)}
         onnx.save(fixed_graph(network, crop), files[CLASSIFIER])
         onnx.save(convolutional_graph(form), files[CONVOLUTIONAL])
-        registry.register(
-            name, replace(manifest, score_grid=form.score_grid, class_grid=form.class_grid), files
-        )
+        registry.register(name, manifest, files)

@@ -34,22 +34,19 @@ GIB = 2**30
 LIMIT = 6 * GIB
 WHOLE = ["resnet50", "alexnet-2012", "lenet5", "maxout-mnist", "nin-cifar", "googlenet-2014", "bn-inception"]
 NARROWED = ["overfeat-fast", "zfnet", "vgg11-lrn"]  # the same operators, with a sixty-fourth of the weights
-EXPORT = f"""
-import sys
-from cnnreg import Registry
-from cnnreg.converters.export import export_network
-from tests.converters.untrained import registered
-for network in {WHOLE}:
-    export_network(Registry(sys.argv[1]), network, untrained=True)
-for network in {NARROWED}:
-    registered(Registry(sys.argv[1]), network, narrow=True)
-"""
-EXPORT_VGG16 = """
+REGISTER = f"""
 import sys
 from cnnreg import Registry
 from tests.converters.untrained import register_graphs
-register_graphs(Registry(sys.argv[1]), "vgg16")
+for network in sys.argv[2:]:
+    register_graphs(Registry(sys.argv[1]), network, narrow=network in {NARROWED})
 """
+
+
+def registry_of(folder, *networks):
+    """Made in one other process: torch must not meet the empty CUDA, and takes seconds to import."""
+    subprocess.run([sys.executable, "-c", REGISTER, folder, *networks], check=True)
+    return Registry(folder)
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +58,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def registry(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("registry")
-    # In one other process: torch must not meet the empty CUDA, and takes seconds to import.
-    subprocess.run([sys.executable, "-c", EXPORT, folder], check=True)
-    return Registry(folder)
+    return registry_of(tmp_path_factory.mktemp("registry"), *WHOLE, *NARROWED)
 
 
 def run_all(classifier, count):
@@ -93,10 +87,9 @@ def test_traffic_plans_nothing_after_warming_up_and_memory_stays_small(engine, r
 
 
 def test_vgg16s_crops_and_multi_scale_fit_in_7_gb(tmp_path):
-    subprocess.run([sys.executable, "-c", EXPORT_VGG16, tmp_path], check=True)
     with Engine(open_backend("cuda:0")) as engine:
         engine.backend.limit_memory(12 * GIB, lambda: False)  # the default on a card of 16
-        options = {"registry": Registry(tmp_path), "engine": engine}
+        options = {"registry": registry_of(tmp_path, "vgg16"), "engine": engine}
         models = [Classifier("vgg16:1", tta=tta, **options) for tta in ("ten-crop", "multi-scale")]
         for model in models * 2:
             run_all(model, 200)

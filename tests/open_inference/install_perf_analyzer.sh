@@ -11,7 +11,7 @@ sysroot="sysroot_linux-$(uname -m | sed s/x86_//)"
 
 rm -rf "$home"
 micromamba create --yes --quiet --prefix "$home" --override-channels --channel conda-forge "$sysroot=2.39" libstdcxx
-"$root/.venv/bin/pip" install --quiet --no-deps --target "$home/wheel" --platform "$platform" perf-analyzer==2.60.0
+python3 -m pip install --quiet --no-deps --target "$home/wheel" --platform "$platform" perf-analyzer==2.60.0
 
 glibc="$(echo "$home"/*/sysroot/lib64)"
 mkdir -p "$root/.tools/bin"
