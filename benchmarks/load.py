@@ -4,15 +4,17 @@ import asyncio
 import itertools
 import json
 import multiprocessing
+import signal
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from typing import NamedTuple
 
 import grpc
 import numpy as np
+import psutil
 import uvloop
 
 from cnnreg.protos.classifier_pb2 import DESCRIPTOR, ClassifyRequest, ClassifyResponse
@@ -65,6 +67,24 @@ def closed_loop(connect, images, callers, seconds, first=0):
     with ThreadPoolExecutor(callers) as threads:
         rate = sum(threads.map(caller, finished))
     return Load(rate, next(turns) - first, latencies, answers)
+
+
+@contextmanager
+def paused(processes):
+    """With all their descendants, as some peers poll while idle."""
+    tops = [psutil.Process(process.pid) for process in processes]
+    family = [each for top in tops for each in (top, *top.children(recursive=True))]
+
+    def tell(news):
+        for each in family:
+            with suppress(psutil.NoSuchProcess):
+                each.send_signal(news)
+
+    tell(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        tell(signal.SIGCONT)
 
 
 @contextmanager

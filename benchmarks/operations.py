@@ -1,7 +1,5 @@
 """`python -m benchmarks.operations overload|soak|swap`: how the server bears up."""
 
-import itertools
-import os
 import random
 import statistics
 import tempfile
@@ -16,7 +14,8 @@ import click
 import grpc
 
 from benchmarks import common
-from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, stub_for
+from benchmarks.load import closed_loop, grpc_caller, stub_for
+from benchmarks.overload import overload
 from cnnreg import Client
 from cnnreg.protos.classifier_pb2 import ClassifyRequest
 from cnnreg.registry import aliases
@@ -31,67 +30,7 @@ def main():
     pass
 
 
-@main.command()
-@common.registry_option
-@common.images_option
-@device_option
-@click.option("--seconds", default=120)
-@click.option("--deadline", default=2.0, help="Of each call, in seconds; 0 for none.")
-@click.option("--share-cores", is_flag=True, help="Give the sender no core of its own.")
-def overload(registry, images, device, seconds, deadline, share_cores):
-    """Offer five times ResNet-50's capacity, whatever comes back."""
-    common.exported(registry, "resnet50")
-    files = common.photos(images)
-    requests = itertools.cycle([ClassifyRequest(model="resnet50", tta="center", images=[f]) for f in files])
-    # Or the sender, which is five times as busy as at capacity, takes that time from the server.
-    *server_cores, sender_core = cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores if share_cores else server_cores)
-    server = Server(registry, "resnet50", device=device)
-    os.sched_setaffinity(0, cores if share_cores else [sender_core])
-    with server, stub_for(server.address) as stub:
-        load = partial(closed_loop, partial(grpc_caller, server.address, "resnet50", "center"), files, 8)
-        load(3 * WARM_UP_SECONDS)
-        (worker, *_) = server.children("worker")
-
-        def worked():
-            return sum(worker.cpu_times()[:2])
-
-        def measure_capacity():
-            before, run = worked(), load(20)
-            each = 1000 * (worked() - before) / run.calls
-            print(f"Capacity: {run.rate:.2f} images/s, at {each:.0f} ms of the worker for each")
-            return run.rate
-
-        capacity = measure_capacity()
-        common.print_header(
-            "Until, s", "Good, of capacity", "Refused", "Late", "Refusal p50, ms", "Memory, MB", "Worker, ms"
-        )
-        ended = []
-
-        def note(sent, call):
-            ended.append((call.code(), time.perf_counter() - sent))
-
-        start, offered = time.perf_counter(), 0
-        for part in range(1, 5):
-            before = worked()
-            while (due := offered / (5 * capacity)) < part * seconds / 4:
-                time.sleep(max(0, start + due - time.perf_counter()))
-                call = stub.Classify.future(next(requests), timeout=deadline or None)
-                call.add_done_callback(partial(note, time.perf_counter()))
-                offered += 1
-            outcomes = [ended.pop() for _ in range(len(ended))]
-            codes = Counter(code for code, _ in outcomes)
-            refusals = [took for code, took in outcomes if code == grpc.StatusCode.RESOURCE_EXHAUSTED]
-            common.print_row(
-                part * seconds // 4,
-                f"{codes[grpc.StatusCode.OK] / (seconds / 4) / capacity:.1%}",
-                len(refusals),
-                codes[grpc.StatusCode.DEADLINE_EXCEEDED],
-                1000 * statistics.median(refusals or [0.0]),
-                server.memory() // 10**6,
-                1000 * (worked() - before) / codes[grpc.StatusCode.OK],  # shows a machine that drifts
-            )
-        measure_capacity()
+main.add_command(overload)
 
 
 @main.command()

@@ -1,22 +1,20 @@
 """`python -m benchmarks.peers`: images a second from JPEG bytes to the top five, with eight callers."""
 
 import re
-import signal
 import statistics
 import time
 from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import click
-import psutil
 
 from benchmarks import common
-from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, http_caller
+from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, http_caller, paused
 from benchmarks.peers.hosting import PEERS, model_settings, running
 from cnnreg import Registry
 from cnnreg.service.inference.devices import usable_cores
@@ -77,24 +75,6 @@ def make(registry, model, images):
         else:
             words = ["import", f"hf://{MOBILENET}"] if model == "mobilenet" else ["export", model]
         cnnreg(*words, "--name", model, "--registry", registry)
-
-
-@contextmanager
-def paused(processes):
-    """With all their descendants, as some peers poll while idle."""
-    tops = [psutil.Process(process.pid) for process in processes]
-    family = [each for top in tops for each in (top, *top.children(recursive=True))]
-
-    def tell(news):
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.send_signal(news)
-
-    tell(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        tell(signal.SIGCONT)
 
 
 def take_turns(servers, files, rounds, seconds):

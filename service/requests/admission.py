@@ -10,7 +10,9 @@ LARGEST_SHARE = 1 / 16
 MAX_WAIT_SECONDS = 10.0
 # The part of a call's deadline that it may expect to spend behind others.
 DEADLINE_SHARE = 0.6
-PACE_DECAY = 0.98  # per reply, in the moving average
+# The pace is a moving average over about this many seconds of work, but at least and most so many replies.
+PACE_SECONDS = 3.0
+MIN_PACE_REPLIES, MAX_PACE_REPLIES = 4, 50
 
 
 class Admission:
@@ -36,21 +38,25 @@ class Admission:
         """Count a call in, or raise. Returns what to `release` when it ends."""
         views = min(views, int(self._max_views * LARGEST_SHARE))
         pixels = min(pixels, int(self._max_pixels * LARGEST_SHARE))
+        self.check(views, pixels, seconds_left)
         if not self.calls:
             self._last_progress = time.monotonic()
-        elif reason := self._refusal(views, pixels, seconds_left):
-            raise OverloadedError(FULL.format(reason))
         self.calls, self._views, self._pixels = self.calls + 1, self._views + views, self._pixels + pixels
         return views, pixels
+
+    def check(self, views: int, pixels: int, seconds_left: float | None) -> None:
+        if self.calls and (reason := self._refusal(views, pixels, seconds_left)):
+            raise OverloadedError(FULL.format(reason))
 
     def release(self, views: int, pixels: int) -> None:
         self.calls, self._views, self._pixels = self.calls - 1, self._views - views, self._pixels - pixels
 
     def finished(self, views: int) -> None:
         """Images of this many views have been answered."""
-        now = time.monotonic()
-        self._recent_seconds = PACE_DECAY * self._recent_seconds + now - self._last_progress
-        self._recent_views = PACE_DECAY * self._recent_views + views
+        took = (now := time.monotonic()) - self._last_progress
+        decay = 1 - min(max(took / PACE_SECONDS, 1 / MAX_PACE_REPLIES), 1 / MIN_PACE_REPLIES)
+        self._recent_seconds = decay * self._recent_seconds + took
+        self._recent_views = decay * self._recent_views + views
         self._last_progress = now
 
     def _refusal(self, views: int, pixels: int, seconds_left: float | None) -> str | None:

@@ -68,6 +68,10 @@ class Gateway:
         if worker := self._workers.get(rendezvous):
             worker.link.abort()
 
+    def check_room(self, seconds_left: float | None) -> None:
+        """Raise if even the smallest call would be refused, which spares reading it."""
+        self._least_busy().admission.check(1, 1, seconds_left)
+
     async def run[Outcome](
         self,
         reference: str,

@@ -7,8 +7,8 @@ import msgspec
 from cnnreg.service.rpc.totals import Samples
 
 # The calls that run a model. Probes and the console's own calls would drown them on a quiet server.
-_UNARY = ("Classify", "Embed", "Locate", "ScoreMap", "ModelInfer")
-_METHODS = (*_UNARY, "ClassifyStream", "ModelStreamInfer")
+UNARY_METHODS = ("Classify", "Embed", "Locate", "ScoreMap", "ModelInfer")
+_METHODS = (*UNARY_METHODS, "ClassifyStream", "ModelStreamInfer")
 
 
 class Activity(msgspec.Struct, kw_only=True):
@@ -35,7 +35,7 @@ def summarise(samples: Samples, seconds: float, memory: int) -> Activity:
         seconds=seconds,
         calls=by("status", "cnnreg_calls_total", method=_METHODS),
         images=sum(by("model", "cnnreg_images_total").values()),
-        call_seconds=by("le", "cnnreg_call_seconds_bucket", method=_UNARY),
+        call_seconds=by("le", "cnnreg_call_seconds_bucket", method=UNARY_METHODS),
         batch_sizes=by("le", "cnnreg_batch_size_bucket", stage=("network",)),
         memory=memory,
     )

@@ -19,6 +19,7 @@ from cnnreg.errors import CnnregError, OverloadedError, UnavailableError, UsageE
 from cnnreg.limits import MAX_REQUEST_BYTES
 from cnnreg.service.requests.admission import FULL
 from cnnreg.service.requests.gateway import Gateway
+from cnnreg.service.rpc.activity import UNARY_METHODS
 from cnnreg.service.rpc.calls import Context, Reported
 from cnnreg.service.rpc.memory import private_bytes, trim_heap
 
@@ -82,6 +83,8 @@ class Receiver:
 
     async def _only_request(self, context: Context, method: str, parse: Any) -> Any:
         try:
+            if method in UNARY_METHODS:
+                self._gateway.check_room(context.time_remaining())
             request = await self._read(context, method, parse)
         except CnnregError:
             async with Reported(context, method):
