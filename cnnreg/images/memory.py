@@ -17,12 +17,12 @@ _RLIMITS = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}
 
 
 @functools.cache
-def usable_memory() -> int:
+def usable_memory(root: Path = Path("/")) -> int:
     """Bytes: the least of the machine's memory, the cgroups' limits and what the rlimits leave."""
-    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *cgroup_limits(), *_left_by_rlimits()])
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *_cgroup_limits(root), *_left_by_rlimits()])
 
 
-def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+def _cgroup_limits(root: Path) -> Iterator[int]:
     """The memory limits of this process's cgroup and of those above it, in version 1 or 2."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

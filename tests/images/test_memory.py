@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from cnnreg.images import probe
-from cnnreg.images.memory import cgroup_limits
+from cnnreg.images.memory import usable_memory
 from cnnreg.service.inference.batches import DECODED, PIXEL_BYTES, ImageBatch
 from tests.images.hazards import blank_webp, capped
 from tests.support import encode
@@ -101,4 +101,4 @@ def test_a_cgroup_or_one_above_it_sets_a_limit(tmp_path, groups, files):
     for name, text in {"proc/self/cgroup": groups, **named}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cgroup_limits(tmp_path)) == [1000]
+    assert usable_memory(tmp_path) == 1000

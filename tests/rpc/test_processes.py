@@ -112,6 +112,16 @@ def test_the_first_answer_of_a_burst_does_not_set_the_pace_alone(monkeypatch):
         gate.admit(1, 1, None)
 
 
+def test_the_pace_follows_a_slowdown_within_seconds_however_few_the_replies(monkeypatch):
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now))
+    gate, now = admission.Admission(views=1600, pixels=1600), 0.0
+    gate.admit(1, 1, None)
+    for seconds in [0.5] * 100 + [1.0] * 8:
+        now += seconds
+        gate.finished(8)
+    assert gate.pace == pytest.approx(1 / 8, rel=0.1)
+
+
 def test_a_small_image_is_admitted_where_a_giant_one_is_not():
     gate = admission.Admission(views=1600, pixels=1600)
     for _ in range(16):
