@@ -1,7 +1,6 @@
 """Groups calls of one image, since a worker pays for each batch more than for each image in it."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 
@@ -35,7 +34,7 @@ class Grouper[Call]:
         self._expected, self._peak = max(self._expected, self._calls), max(self._peak, self._calls)
         if self._newest >= 2 * self._expected:  # every caller has been back, so forget those that left
             self._expected, self._peak, self._newest = self._peak, 0, 0
-        if len(self._held) >= min(MAX_GROUP, math.ceil(self._expected / self._parallel)):
+        if len(self._held) >= min(MAX_GROUP, self._expected // self._parallel):
             self._release()
         elif not self._timer:
             self._wait(0, time.monotonic() + max(HOLD_SECONDS, self._calls * self._pace() / 4))
