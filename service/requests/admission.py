@@ -10,7 +10,7 @@ LARGEST_SHARE = 1 / 16
 MAX_WAIT_SECONDS = 10.0
 # The part of a call's deadline that it may expect to spend behind others.
 DEADLINE_SHARE = 0.6
-# The pace is a moving average over about this many seconds of work, but at least and most so many replies.
+# The pace is a moving average over about this many seconds of work, within these numbers of replies.
 PACE_SECONDS = 3.0
 MIN_PACE_REPLIES, MAX_PACE_REPLIES = 4, 50
 
@@ -45,6 +45,7 @@ class Admission:
         return views, pixels
 
     def check(self, views: int, pixels: int, seconds_left: float | None) -> None:
+        """Raise if such a call would be refused now."""
         if self.calls and (reason := self._refusal(views, pixels, seconds_left)):
             raise OverloadedError(FULL.format(reason))
 

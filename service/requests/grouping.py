@@ -14,8 +14,7 @@ BUSY_CALLS = 16  # with this many under way, the device has work, and a call los
 class Grouper[Call]:
     """Holds calls until they are their share of those lately under way at once, or until no more come.
 
-    The device works on `parallel` groups side by side, so that many callers never wait. `pace` gives the
-    seconds that it takes for each call.
+    The device works on `parallel` groups side by side. `pace` gives the seconds that it takes for each call.
     """
 
     def __init__(self, send: Callable[[list[Call]], None], parallel: int, pace: Callable[[], float]) -> None:
