@@ -1,7 +1,6 @@
 """Groups calls of one image, since a worker pays for each batch more than for each image in it."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 MAX_GROUP = 64  # calls
@@ -36,16 +35,17 @@ class Grouper[Call]:
         if len(self._held) >= min(MAX_GROUP, self._expected // self._parallel):
             self._release()
         elif not self._timer:
-            self._wait(0, time.monotonic() + max(HOLD_SECONDS, self._calls * self._pace() / 4))
+            hold = max(HOLD_SECONDS, self._calls * self._pace() / 4)
+            self._wait(0, asyncio.get_running_loop().time() + hold)
 
     def finished(self) -> None:
         self._calls -= 1
 
     def _wait(self, held_before: int, deadline: float) -> None:
-        held = len(self._held)
-        if (held > held_before or self._calls - held >= BUSY_CALLS) and time.monotonic() < deadline:
+        held, loop = len(self._held), asyncio.get_running_loop()
+        if (held > held_before or self._calls - held >= BUSY_CALLS) and loop.time() < deadline:
             pause = min(max(self._pace(), MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
-            self._timer = asyncio.get_running_loop().call_later(pause, self._wait, held, deadline)
+            self._timer = loop.call_later(pause, self._wait, held, deadline)
         else:
             self._expected = self._calls
             self._release()

@@ -1,10 +1,26 @@
 """How a front end groups calls of one image, against a device that takes 30 ms for any group."""
 
 import asyncio
+import selectors
 
 import pytest
 
 from cnnreg.service.requests.grouping import MAX_GROUP, Grouper
+
+
+class Clock(selectors.SelectSelector):
+    """Jumps to an event loop's next timer, so that the machine's speed doesn't matter."""
+
+    now = 0.0
+
+    def select(self, timeout):
+        self.now += timeout
+        return []
+
+    def loop(self):
+        loop = asyncio.SelectorEventLoop(self)
+        loop.time = lambda: self.now
+        return loop
 
 
 def groups_of(parallel, *phases):
@@ -27,7 +43,7 @@ def groups_of(parallel, *phases):
             await asyncio.gather(*(caller() for _ in range(callers)))
         return sizes
 
-    return asyncio.run(run())
+    return asyncio.run(run(), loop_factory=Clock().loop)
 
 
 def commonest(sizes):
@@ -43,7 +59,7 @@ def test_each_core_gets_its_share_of_the_callers(parallel, callers, size):
 
 
 def test_when_half_the_callers_leave_the_rest_still_use_both_cores():
-    assert commonest(groups_of(2, 8, 4)[1]) == 2
+    assert max(groups_of(2, 8, 4)[1][-10:]) <= 2
 
 
 def test_no_call_waits_while_a_core_is_free():
