@@ -56,6 +56,7 @@ def test_a_job_outlasts_a_fault_of_its_gpu(photos):
     assert (process.returncode, [row["error"] for row in rows()]) == (0, [None] * 60)
 
 
+@pytest.mark.slow
 def test_a_job_gives_up_on_a_worker_that_dies_again_without_progress(photos):
     put(
         "site/sitecustomize.py",

@@ -35,6 +35,7 @@ def test_the_command_writes_the_records_of_classify(photos):
     assert "\r" not in done.stderr
 
 
+@pytest.mark.slow
 def test_score_and_classify_agree_on_real_photos():
     Path("photos.txt").write_text("\n".join(map(str, PHOTOS)))
     score("photos.txt", "out.jsonl")

@@ -322,6 +322,7 @@ def test_two_worker_processes_give_the_rows_of_one(photos, monkeypatch):
     assert_same(rows(), expected)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced_and_no_row_is_lost_or_counted_twice(monkeypatch):
     put("a.png", image(0))
     Path("list.txt").write_text("".join(f"{'./' * (number % 999)}a.png\n" for number in range(5000)))

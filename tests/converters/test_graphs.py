@@ -30,7 +30,7 @@ from tests.support import register_tiny
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 QUICK = {
-    *("lenet", "lenet5", "maxout-mnist", "maxout-cifar", "nin", "nin-cifar", "googlenet", "googlenet-2014"),
+    *("lenet", "lenet5", "maxout-mnist", "nin", "nin-cifar", "googlenet-2014"),
     *("bn-inception", "resnet18", "resnet20-cifar", "plain20-cifar"),
 }
 NARROWED = "alexnet", "alexnet-2012", "overfeat-fast", "zfnet", "vgg11-lrn", "vgg16c", "vgg16", "vgg19-bn"
@@ -39,7 +39,9 @@ VARIANTS = [
     *(pytest.param(name, {}, id=name, marks=[] if name in QUICK else SLOW) for name in CATALOGUE),
     *(pytest.param(name, {"narrow": True}, id=f"{name}-narrowed") for name in NARROWED),
     pytest.param("resnet20-cifar", {"options": {"shortcut": "C"}}, id="resnet20-cifar-C"),
-    pytest.param("resnet50", {"options": {"shortcut": "A", "stride-on": "1x1"}}, id="resnet50-A-1x1"),
+    pytest.param(
+        "resnet50", {"options": {"shortcut": "A", "stride-on": "1x1"}}, id="resnet50-A-1x1", marks=SLOW
+    ),
 ]
 
 

@@ -7,6 +7,7 @@ from tests.importing.graphs import CAFFE_MEAN, SIDE, torch_logits, weights, zoo_
 from tests.support import LABELS, cnnreg, json_lines, picture
 
 
+@pytest.mark.slow
 def test_import_classify_pull_and_import_elsewhere(tmp_path):
     arrays, photo = weights(spread=0.02), picture(SIDE, SIDE)
     onnx.save(zoo_model(7, arrays), tmp_path / "zoo.onnx")

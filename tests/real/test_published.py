@@ -72,6 +72,7 @@ def test_vgg16_is_the_same_network_in_convolutional_form(published, client, tole
     assert [each.probability for each in record.top] == pytest.approx(expected.values.tolist(), abs=tolerance)
 
 
+@pytest.mark.slow
 def test_classify_exports_a_network_that_the_registry_lacks(tmp_path):
     CAT.save(tmp_path / "cat.jpg")
     done = cnnreg("classify", "resnet18", tmp_path / "cat.jpg", "--json", "--registry", tmp_path / "new")
