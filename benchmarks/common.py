@@ -17,6 +17,7 @@ TOOLS = ROOT / ".tools"
 registry_option = click.option(
     "--registry", default=str(TOOLS / "benchmark-registry"), help="Filled as needed."
 )
+device_option = click.option("--device", default="auto")
 images_option = click.option(
     "--images",
     type=click.Path(exists=True, file_okay=False, path_type=Path),

@@ -69,6 +69,21 @@ def closed_loop(connect, images, callers, seconds, first=0):
     return Load(rate, next(turns) - first, latencies, answers)
 
 
+def call_until(done, connect, images, callers):
+    """Keep callers busy until `done()`, and return the time of each answer."""
+    answered = []
+
+    def caller(first):
+        with connect() as call:
+            for image in itertools.takewhile(lambda _: not done(), itertools.cycle(images[first::callers])):
+                call(image)
+                answered.append(time.perf_counter())
+
+    with ThreadPoolExecutor(callers) as threads:
+        list(threads.map(caller, range(callers)))
+    return answered
+
+
 @contextmanager
 def paused(processes):
     """With all their descendants, as some peers poll while idle."""

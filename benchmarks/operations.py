@@ -22,8 +22,6 @@ from cnnreg.registry import aliases
 from tests.serving import Server, eventually
 from tests.support import cnnreg
 
-device_option = click.option("--device", default="auto")
-
 
 @click.group()
 def main():
@@ -36,7 +34,7 @@ main.add_command(overload)
 @main.command()
 @common.registry_option
 @common.images_option
-@device_option
+@common.device_option
 @click.option("--minutes", default=15.0)
 @click.option("--pause", default=0.0, help="Seconds that each of the three callers rests between calls.")
 def soak(registry, images, device, minutes, pause):
@@ -95,7 +93,7 @@ def _two_versions():
 
 @main.command()
 @common.images_option
-@device_option
+@common.device_option
 @click.option("--moves", default=50)
 def swap(images, device, moves):
     """Move an alias again and again under full load. Any failed call ends the run."""

@@ -14,7 +14,7 @@ import numpy as np
 from grpc import StatusCode
 
 from benchmarks import common
-from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, paused, stub_for
+from benchmarks.load import WARM_UP_SECONDS, call_until, closed_loop, grpc_caller, paused, stub_for
 from cnnreg.protos.classifier_pb2 import ClassifyRequest
 from tests.serving import Server
 
@@ -26,7 +26,7 @@ _BATCH_SECONDS = 0.05  # answers that are closer than this came from one batch
 @click.command()
 @common.registry_option
 @common.images_option
-@click.option("--device", default="auto")
+@common.device_option
 @click.option("--seconds", default=120, help="That each server runs.")
 @click.option("--deadline", default=2.0, help="Of each call, in seconds that its server runs; 0 for none.")
 def overload(registry, images, device, seconds, deadline):
@@ -49,24 +49,14 @@ def overload(registry, images, device, seconds, deadline):
         closed_loop(connect, files, CALLERS, WARM_UP_SECONDS)
         capacity = closed_loop(other, files, CALLERS, 3 * WARM_UP_SECONDS).rate
         print(f"Capacity at the start: {capacity:.2f} images/s")
-        answers, done = [], threading.Event()
-
-        def caller(first):
-            with connect() as call:
-                for file in itertools.takewhile(
-                    lambda _: not done.is_set(), itertools.cycle(files[first::CALLERS])
-                ):
-                    call(file)
-                    answers.append(time.perf_counter())
-
-        with ThreadPoolExecutor(CALLERS) as threads:
-            callers = threads.map(caller, range(CALLERS))
+        done = threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            answers = thread.submit(call_until, done.is_set, connect, files, CALLERS)
             try:
                 marks, calls = _flood(full, steady, files, EXCESS * capacity, seconds, deadline)
             finally:
                 done.set()
-            list(callers)
-    _report(marks, calls, answers)
+    _report(marks, calls, answers.result())
 
 
 def _flood(server, other, files, rate, seconds, deadline):

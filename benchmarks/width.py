@@ -129,7 +129,7 @@ def time_interfaces(registry, files, device, folder, seconds):
 @common.registry_option
 @common.images_option
 @click.option("--only", type=click.Choice(["commands", "interfaces"]))
-@click.option("--device", default="auto")
+@common.device_option
 @click.option("--seconds", default=3.0, help="Of each rate.")
 def main(registry, images, only, device, seconds):
     common.exported(registry, "resnet18", "resnet50", "vgg16")

@@ -4,17 +4,15 @@ import re
 import statistics
 import time
 from collections import ChainMap
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from itertools import cycle, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
 from benchmarks import common
-from benchmarks.load import WARM_UP_SECONDS, closed_loop, grpc_caller, http_caller, paused
+from benchmarks.load import WARM_UP_SECONDS, call_until, closed_loop, grpc_caller, http_caller, paused
 from benchmarks.peers.hosting import PEERS, model_settings, running
 from cnnreg import Registry
 from cnnreg.service.inference.devices import usable_cores
@@ -91,14 +89,7 @@ def take_turns(servers, files, rounds, seconds):
 
 def warm_up(connect, files):
     until = time.perf_counter() + WARM_UP_SECONDS
-
-    def caller(first):
-        with connect() as call:
-            for file in takewhile(lambda _: time.perf_counter() < until, cycle(files[first::CALLERS])):
-                call(file)
-
-    with ThreadPoolExecutor(CALLERS) as threads:
-        list(threads.map(caller, range(CALLERS)))
+    call_until(lambda: time.perf_counter() >= until, connect, files, CALLERS)
 
 
 def agreement(ours, theirs):
