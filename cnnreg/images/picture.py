@@ -12,6 +12,7 @@ from cnnreg.images.memory import check_memory
 from cnnreg.images.orientation import TO_UPRIGHT
 from cnnreg.images.overrides import our_limits
 from cnnreg.images.probing import probe
+from cnnreg.images.resizing import Box, resize_and_crop
 
 _PNG_BIT_DEPTH = 24  # its offset in the file
 
@@ -37,16 +38,27 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
             right, bottom = self._as_stored(self.width, self.height)
             box = (0, 0, right / self._reduction, bottom / self._reduction)
             image = image.resize(size, resampling, box)
+        return self._as_seen(image)
+
+    def cropped(self, width: int, height: int, resampling: Image.Resampling, box: Box) -> NDArray[np.uint8]:
+        """Give a part of `resized`, and where possible compute no more."""
+        if self._orientation == self._reduction == 1:
+            with our_limits():
+                return self._as_seen(resize_and_crop(self._stored, (width, height), resampling, box))
+        left, top, right, bottom = box
+        return self.resized(width, height, resampling)[top:bottom, left:right]
+
+    def pixels(self) -> NDArray[np.uint8]:
+        return self.resized(self.width, self.height)
+
+    def _as_seen(self, image: Image.Image) -> NDArray[np.uint8]:
         if self._to_srgb:
             image = self._to_srgb(image)
         elif image.mode != "RGB":
             image = image.convert("RGB")
         if self._orientation != 1:
             image = image.transpose(TO_UPRIGHT[self._orientation])
-        return np.ndarray((height, width, 3), np.uint8, image.tobytes())
-
-    def pixels(self) -> NDArray[np.uint8]:
-        return self.resized(self.width, self.height)
+        return np.ndarray((image.height, image.width, 3), np.uint8, image.tobytes())
 
     def _as_stored(self, width: int, height: int) -> tuple[int, int]:
         return (height, width) if self._orientation > 4 else (width, height)

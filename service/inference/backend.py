@@ -36,7 +36,7 @@ class Decoder(BatchTarget, Protocol):
         """Which images suit it, given the pixels that Pillow would hold for each."""
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
-        """Decode for views on these canvases, [images, canvases, 3]. Errors are by position."""
+        """Decode for views on these canvases, as a `Reducer` lists them. Errors are by position."""
 
 
 class GraphRunner(BatchTarget, Protocol):

@@ -70,7 +70,7 @@ class _JobWork(Work):
 
 class _DecodeWork(_JobWork):
     def __init__(self, job: Job, table: Ints, decoder: Decoder) -> None:
-        canvases, cost = job.reducer.canvases.shape[1], int(table[:, _PEAK].sum()) / len(table)
+        canvases, cost = job.reducer.canvases.shape[1:], int(table[:, _PEAK].sum()) / len(table)
         super().__init__(job, job.reducer.model, table, decoder, canvases, cost)
 
     def reserve(self, count: int) -> int:

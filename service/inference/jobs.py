@@ -30,7 +30,9 @@ class Reducer(Protocol):
     """Says which views the images of one batch get, and reduces their outputs. One thread calls at a time."""
 
     model: str
-    canvases: Ints  # [images, canvases, 3]: the height, width and style of each that a view may be cut from
+    # [images, canvases, columns]: the STYLED_CANVAS of each that a view may be cut from; or, if each has
+    # only one view, its WINDOW_ON_CANVAS.
+    canvases: Ints
     refused: dict[int, CnnregError]  # images that don't suit, by row
 
     def views(self, rows: Ints) -> Iterator[ViewSet]:

@@ -9,7 +9,7 @@ from cnnreg.images import Header, Picture, probe, read_image
 from cnnreg.registry.manifest import Preprocessing
 from cnnreg.service.inference import views
 from cnnreg.service.inference.batches import Pixels
-from cnnreg.service.inference.views import AS_STORED, DEFERRED, FILTERS, MIRROR, SIZE, STYLED_CANVAS, Size
+from cnnreg.service.inference.views import AS_STORED, DEFERRED, FILTERS, MIRROR, SIZE, WINDOW_ON_CANVAS, Size
 
 Content = bytes | Header | Pixels  # a file, or upright RGB pixels
 
@@ -18,31 +18,39 @@ class Canvases(dict[tuple[int, ...], Pixels]):
     """One image, upright, by the height, width and style of each canvas. Raises InputError.
 
     A canvas that is `DEFERRED` is resized when it is first asked for, so the decoded image is kept for it.
+    Where a window's top, left, height and width follow the style, only that part of the canvas is made.
     """
 
     def __init__(self, content: Content, canvases: Iterable[Sequence[int]]) -> None:
         wanted = set(map(tuple, canvases))
-        colours = {style & AS_STORED for *_, style in wanted}
+        colours = {style & AS_STORED for _, _, style, *_ in wanted}
         self._decoded = {each: _decode(content, wanted, as_stored=bool(each)) for each in colours}
-        immediate = [canvas for canvas in wanted if not canvas[-1] & DEFERRED]
+        immediate = [canvas for canvas in wanted if not canvas[2] & DEFERRED]
         for canvas in immediate:
             self.__missing__(canvas)
         if len(immediate) == len(wanted):
             self._decoded.clear()
 
     def __missing__(self, canvas: tuple[int, ...]) -> Pixels:
-        height, width, style = canvas
+        height, width, style, *window = canvas
         decoded, resampling = self._decoded[style & AS_STORED], resampling_of(style)
-        if isinstance(decoded, Picture):
-            decoded = decoded.resized(width, height, resampling)
-        elif decoded.shape[:2] != (height, width):
-            decoded = np.asarray(Image.fromarray(decoded).resize((width, height), resampling))
-        return self.setdefault(canvas, decoded)
+        top, left, tall, wide = window or (0, 0, height, width)
+        top, left, bottom, right = max(top, 0), max(left, 0), min(top + tall, height), min(left + wide, width)
+        if isinstance(decoded, np.ndarray):
+            if decoded.shape[:2] != (height, width):
+                decoded = np.asarray(Image.fromarray(decoded).resize((width, height), resampling))
+            pixels = decoded[top:bottom, left:right]
+        elif (bottom - top, right - left) == (height, width):
+            pixels = decoded.resized(width, height, resampling)
+        else:
+            pixels = decoded.cropped(width, height, resampling, (left, top, right, bottom))
+        return self.setdefault(canvas, pixels)
 
     def cut(self, view: Sequence[int], pixels: Pixels) -> None:
         """Write a view into `pixels`. `view` is its row of a view table, from MIRROR on."""
         mirror, *canvas, top, left, height, width = view
-        window = self[tuple(canvas)][max(top, 0) : top + height, max(left, 0) : left + width]
+        if (window := self.get(tuple(view[1:]))) is None:
+            window = self[tuple(canvas)][max(top, 0) : top + height, max(left, 0) : left + width]
         if mirror:
             pixels = pixels[:, ::-1]
         if window.shape != pixels.shape:
@@ -57,7 +65,7 @@ def centre_input(content: Content, preprocessing: Preprocessing) -> Pixels:
     (view,) = views.centre_crop(np.array([_size(content)]), preprocessing.resize, preprocessing)[0]
     view[views.STYLE] = views.style_of(preprocessing)
     pixels = np.empty((*view[SIZE], 3), np.uint8)
-    Canvases(content, [view[STYLED_CANVAS].tolist()]).cut(view[MIRROR:].tolist(), pixels)
+    Canvases(content, [view[WINDOW_ON_CANVAS].tolist()]).cut(view[MIRROR:].tolist(), pixels)
     return pixels
 
 
@@ -79,6 +87,6 @@ def _decode(content: Content, canvases: Iterable[Sequence[int]], *, as_stored: b
     # twice the scale, so three quarters still leave a margin, and let a slight stretch pass.
     scales = (
         max(min(height, width), 3 * short * max(height / header.height, width / header.width) // 4)
-        for height, width, _ in canvases
+        for height, width, *_ in canvases
     )
     return read_image(header, int(max(scales)), as_stored=as_stored)

@@ -20,7 +20,7 @@ IMAGE, VOTE, TILES, MIRROR, CANVAS_HEIGHT, CANVAS_WIDTH, STYLE, TOP, LEFT, HEIGH
     COLUMNS := 11
 )
 CANVAS, CORNER, SIZE = (slice(first, first + 2) for first in (CANVAS_HEIGHT, TOP, HEIGHT))
-STYLED_CANVAS = slice(CANVAS_HEIGHT, STYLE + 1)
+STYLED_CANVAS, WINDOW_ON_CANVAS = slice(CANVAS_HEIGHT, STYLE + 1), slice(CANVAS_HEIGHT, None)
 # A style says how a canvas is made: these flags in its lowest byte, then the fill's red, green and blue.
 # Only a reducer's list of canvases has DEFERRED, on those that most images are decided without.
 BICUBIC, AS_STORED, DEFERRED, LANCZOS, NEAREST = 1, 2, 4, 8, 16

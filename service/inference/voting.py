@@ -26,6 +26,7 @@ from cnnreg.service.inference.views import (
     STYLED_CANVAS,
     TILES,
     VOTE,
+    WINDOW_ON_CANVAS,
     Ints,
 )
 
@@ -43,6 +44,7 @@ class LoadedPass:
             self.output, self.activation = prepared.SOFTMAX, lambda probabilities, _: probabilities
         self.detects_unfamiliar = "unfamiliarity" in network.outputs
         self.share, self.votes, self.weight = share, sample.shape[1], share / sample.shape[1]
+        self.one_crop = each.graph == CLASSIFIER and self.votes == 1
         self.costs = schedules.areas(sample) / np.prod(version.manifest.preprocessing.crop_size)  # in crops
         self.canvas_votes = np.unique(sample[..., CANVAS], axis=1, return_index=True)[1]  # the first on each
 
@@ -191,6 +193,8 @@ class Voting:
         return Results(rows[finite], {name: column[finite] for name, column in columns.items()}, errors)
 
     def _canvases(self, key: int, table: Ints) -> Ints:
+        if all(each.one_crop for each in self._passes):
+            return table[..., WINDOW_ON_CANVAS]
         firsts = self._passes[key].canvas_votes
         canvases = table[:, firsts, STYLED_CANVAS]
         if self.schedule:

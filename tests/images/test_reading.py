@@ -12,7 +12,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -22,6 +22,7 @@ from tests.images.reference import LINEAR_GREY, LINEAR_RGB, UPRIGHT, distance, e
 from tests.support import encode, picture
 
 BILINEAR = Image.Resampling.BILINEAR
+FILTERS = [Image.Resampling[name] for name in ("BILINEAR", "BICUBIC", "LANCZOS", "NEAREST")]
 FAITHFUL = {
     "JPEG": {"quality": 100, "subsampling": 0},
     "PNG": {},
@@ -50,6 +51,19 @@ def test_an_ordinary_jpeg_gives_exactly_pillows_pixels(
     data = encode(picture(width, height).convert(mode), "JPEG", progressive=progressive)
     expected = Image.open(io.BytesIO(data)).convert("RGB").resize((new_width, new_height), BILINEAR)
     assert np.array_equal(read_image(data, 64).resized(new_width, new_height), expected)
+
+
+@settings(max_examples=500)
+@given(sides, sides, sides, sides, st.sampled_from(FILTERS), st.sampled_from([1, 1, 1, 6]), st.data())
+def test_a_crop_has_exactly_the_pixels_of_the_whole(
+    width, height, new_width, new_height, resampling, orientation, data
+):
+    left, right = sorted(data.draw(st.sets(st.integers(0, new_width), min_size=2, max_size=2)))
+    top, bottom = sorted(data.draw(st.sets(st.integers(0, new_height), min_size=2, max_size=2)))
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+    read, size = read_image(encode(noise, exif=exif(orientation))), (new_width, new_height)
+    expected = read.resized(*size, resampling)[top:bottom, left:right]
+    assert np.array_equal(read.cropped(*size, resampling, (left, top, right, bottom)), expected)
 
 
 @given(sides, sides, st.sampled_from(["1", "L", "P", "RGB"]), st.sampled_from(["PNG", "TIFF", "BMP", "GIF"]))

@@ -39,9 +39,8 @@ class UploadingDecoder:
         self.depth, self.accepts, self.batch_size = pillow.depth, pillow.accepts, pillow.batch_size
 
     def decode(self, images: ImageBatch, canvases: Ints) -> tuple[Sources, dict[int, CnnregError]]:
-        canvases = canvases & np.array(
-            [-1, -1, ~DEFERRED]
-        )  # the kernel resizes only what a view shows anyway
+        # Whole and at once: the kernel resizes only what a view shows anyway.
+        canvases = canvases[..., :3] & np.array([-1, -1, ~DEFERRED])
         # From twice the size, a second resize changes as little as decoding at reduced size does.
         sizes, colours = (
             np.minimum(images.sizes, 2 * canvases[..., :2].max(axis=1)),
