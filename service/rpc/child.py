@@ -15,12 +15,13 @@ from cnnreg.errors import CnnregError
 from cnnreg.service.rpc.control import SupervisorLine
 from cnnreg.service.rpc.logs import start_logging
 from cnnreg.service.rpc.memory import trim_heap
+from cnnreg.service.rpc.process import FRONTEND
 
 TRIM_SECONDS = 10
 
 
 def _wake_without_preempting() -> None:
-    """So a thread that has a message to pass doesn't break into the network on a busy core."""
+    """Let a busy core finish its turn before a woken thread runs, so that messages are handled together."""
     with suppress(AttributeError, OSError):  # not Linux, or a sandbox
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -35,7 +36,7 @@ async def _keep_trimming_the_heap() -> None:
 async def _run(role: str, connection: Connection) -> None:
     settings, arguments = connection.recv()
     start_logging(settings.log_level)
-    if set(settings.devices) == {"cpu"}:
+    if role == FRONTEND or set(settings.devices) == {"cpu"}:  # a GPU's worker must keep it fed
         _wake_without_preempting()
     # systemd signals every process at once, but workers must outlast the front ends' drain.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
