@@ -125,13 +125,11 @@ def _prepare(build: Builder, pixels: ir.Value, feed: InputConversion) -> ir.Valu
     """`InputConversion.prepare`, as operators."""
     planar = feed.layout == "nchw"
     by_channel = (-1, 1, 1) if planar else (-1,)
-    levels = pixels
+    levels = build("Cast", pixels, to=ir.DataType.FLOAT)
     if feed.channels == "grey":
-        levels = build("MatMul", build("Cast", levels, to=ir.DataType.FLOAT), LUMA)
+        levels = build("MatMul", levels, LUMA)
     if planar:
         levels = build("Transpose", levels, perm=[0, 3, 1, 2])
-    if feed.channels != "grey":  # only now, as bytes are quicker to transpose
-        levels = build("Cast", levels, to=ir.DataType.FLOAT)
     levels = build("Mul", build("Sub", levels, feed.shift.reshape(by_channel)), feed.gain.reshape(by_channel))
     if feed.channels == "bgr":
         levels = build("Gather", levels, np.array([2, 1, 0]), axis=1 if planar else 3)

@@ -21,7 +21,7 @@ from cnnreg.registry.manifest import Blob
 from cnnreg.service.inference.backend import GraphFile
 
 # The forms. Raise a number when the code that makes that form changes.
-FOR_CPU, FOR_GPU = "winograd-1", "fp16-3"
+FOR_CPU, FOR_GPU = "winograd-2", "fp16-3"
 COUNT = "multiply-adds-1"  # no graph, but a number in a file of this name
 NORMALIZATION = "cnnreg.normalization"  # a key in the metadata of a GPU's form
 SOFTMAX = "cnnreg.softmax"  # an output that a GPU's form adds

@@ -27,8 +27,6 @@ _CHANNEL_BLOCK = 16
 
 # Polynomials are evaluated at the first few of these points and at infinity.
 _POINTS = (0, 1, -1, 0.5, -2, -0.5, 2, -0.25)
-# Every output takes the product at 1 once, so the bias goes there.
-_BIAS_PLACE = _POINTS.index(1)
 
 
 def _mixtures(band: int) -> list[Floats]:
@@ -77,34 +75,34 @@ def replace(convolution: ir.Node) -> None:
     graph, x, (result,) = convolution.graph, convolution.inputs[0], convolution.outputs
     assert graph is not None
     assert x is not None
-    op, old = Writer(graph, f"{result.name}.winograd"), [convolution]
+    op = Writer(graph, f"{result.name}.winograd")
     kernels, *bias = _weights(convolution)
+    filters = len(kernels)
     if sides := known_sides(result):
-        filters, height, width = sides
-        bands, spare = _convolve(op, x, kernels, bias, FIXED_SIZE_BAND), -height % FIXED_SIZE_BAND
+        _, height, width = sides
+        bands, spare = _convolve(op, x, kernels, FIXED_SIZE_BAND), -height % FIXED_SIZE_BAND
         y = op("Reshape", bands, [0, height + spare, width, filters])
         y = op("Slice", y, [0], [height], [1]) if spare else y
     else:
-        bands, size = _convolve(op, x, kernels, bias, ANY_SIZE_BAND), op("Shape", x)
-        y = op("Reshape", bands, op("Concat", [0, -1], op("Gather", size, [3]), [len(kernels)], axis=0))
+        bands, size = _convolve(op, x, kernels, ANY_SIZE_BAND), op("Shape", x)
+        y = op("Reshape", bands, op("Concat", [0, -1], op("Gather", size, [3]), [filters], axis=0))
         y = op("Slice", y, [0], op("Gather", size, [2]), [1])
-    # With the ReLU ahead of it, ONNX Runtime merges the last transposition into the next layer.
-    readers = [(reader.op_type, reader.graph) for reader in result.consumers()]
-    if readers == [("Relu", graph)] and not result.is_graph_output():
-        old, y = [convolution, *result.consumers()], op("Relu", y)
+    # The bias is added by a convolution, with which ONNX Runtime merges the transposition before it, and any
+    # residual sum and ReLU after it.
     y = op("Transpose", y, perm=[0, 3, 1, 2])
-    ir.convenience.replace_nodes_and_values(graph, convolution, old, op.nodes, old[-1].outputs, [y])
+    y = op("Conv", y, np.ones((filters, 1, 1, 1), np.float32), *bias, group=filters)
+    ir.convenience.replace_nodes_and_values(graph, convolution, [convolution], op.nodes, [result], [y])
 
 
-def _convolve(op: Writer, x: ir.Value, kernels: Floats, bias: Sequence[Floats], band: int) -> ir.Value:
+def _convolve(op: Writer, x: ir.Value, kernels: Floats, band: int) -> ir.Value:
     """From [batch, channels, height, width] to [batch, band, row in band, width * filters]."""
     from_rows, from_kernel, to_band = _mixtures(band)
     channels, products = kernels.shape[1], []
-    for place, (of_rows, of_kernel) in enumerate(zip(from_rows, from_kernel, strict=True)):
-        mixer = np.tile(of_rows[:, None], (channels, 1, 1, 1))
+    for of_rows, of_kernel in zip(from_rows, from_kernel, strict=True):
+        first, last = np.flatnonzero(of_rows.round(6))[[0, -1]].tolist()  # the rows that it reads
+        mixer = np.tile(of_rows[first : last + 1, None], (channels, 1, 1, 1))
         # Padding the sides here spares the next convolution its slow path for pixels at an edge.
-        rows = op("Conv", x, mixer, group=channels, strides=[band, 1], pads=[1, 1, band, 1])
-        offset = bias if place == _BIAS_PLACE else ()
-        product = op("Conv", rows, of_kernel[None] @ kernels, *offset)
+        rows = op("Conv", x, mixer, group=channels, strides=[band, 1], pads=[1 - first, 1, last - 1, 1])
+        product = op("Conv", rows, of_kernel[None] @ kernels)
         products.append(op("Reshape", op("Transpose", product, perm=[0, 2, 3, 1]), [0, 0, 1, -1]))
     return op("MatMul", to_band, op("Concat", *products, axis=2))
