@@ -13,15 +13,19 @@ from tests.fake_gpu.null_build import build
 from tests.support import ROOT
 
 
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    build(folder := tmp_path_factory.mktemp("null-cuda"))
+    return fake_gpu.environment("null", NULL_CUDA=str(folder), XDG_CACHE_HOME=str(folder))
+
+
 @pytest.mark.null_cuda
 @pytest.mark.skipif(
     not (find_spec("cupy") and shutil.which("cc")), reason="needs Linux x86-64 and a C compiler"
 )
 @pytest.mark.parametrize("scenarios", ["not vgg16", "vgg16"])
-def test_placement_plans_and_memory(tmp_path, scenarios):
+def test_placement_plans_and_memory(environment, scenarios):
     """In a process of its own, as this one may have the real libraries. VGG-16 has another memory limit."""
-    build(tmp_path)
-    environment = fake_gpu.environment("null", NULL_CUDA=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
     command = [
         sys.executable,
         "-m",

@@ -12,7 +12,7 @@ from cnnreg.registry.blobs import measure_file
 from cnnreg.service.inference import prepared
 from cnnreg.service.inference.backend import GraphFile
 from cnnreg.service.inference.cpu import CpuBackend
-from cnnreg.service.inference.rewriting import rewrite
+from cnnreg.service.inference.rewriting.cpu import rewrite
 from cnnreg.service.inference.sessions import CPU_PROVIDER, open_session
 
 random = np.random.default_rng(0)
