@@ -34,22 +34,26 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         image = self._stored
         size = self._as_stored(width, height)
         if size != image.size or self._reduction > 1:
-            # A reduced decode rounds its size up, so its last row and column lie partly outside the picture.
-            right, bottom = self._as_stored(self.width, self.height)
-            box = (0, 0, right / self._reduction, bottom / self._reduction)
-            image = image.resize(size, resampling, box)
+            image = image.resize(size, resampling, (0, 0, *self._extent))
         return self._as_seen(image)
 
     def cropped(self, width: int, height: int, resampling: Image.Resampling, box: Box) -> NDArray[np.uint8]:
         """Give a part of `resized`, and where possible compute no more."""
-        if self._orientation == self._reduction == 1:
+        if self._orientation == 1:
             with our_limits():
-                return self._as_seen(resize_and_crop(self._stored, (width, height), resampling, box))
+                image = resize_and_crop(self._stored, self._extent, (width, height), resampling, box)
+            return self._as_seen(image)
         left, top, right, bottom = box
         return self.resized(width, height, resampling)[top:bottom, left:right]
 
     def pixels(self) -> NDArray[np.uint8]:
         return self.resized(self.width, self.height)
+
+    @property
+    def _extent(self) -> tuple[float, float]:
+        """A reduced decode rounds its size up, so its last row and column lie partly outside the picture."""
+        right, bottom = self._as_stored(self.width, self.height)
+        return right / self._reduction, bottom / self._reduction
 
     def _as_seen(self, image: Image.Image) -> NDArray[np.uint8]:
         if self._to_srgb:

@@ -1,29 +1,29 @@
-"""Resizing only as much of an image as a crop shows."""
-
-import math
+"""Resizing only as much of an image as a crop shows, with no change to its pixels."""
 
 from PIL import Image
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
-
-_WIDEST_SUPPORT = 3  # pixels on each side, of Lanczos
-_MOST_PIXELS = 1_000_000  # the rows are copied, which would double a large image's memory
+Size = tuple[int, int]  # width, height
 
 
 def resize_and_crop(
-    image: Image.Image, size: tuple[int, int], resampling: Image.Resampling, box: Box
+    image: Image.Image, extent: tuple[float, float], size: Size, resampling: Image.Resampling, box: Box
 ) -> Image.Image:
-    """Give exactly `image.resize(size, resampling).crop(box)`, but spare each pass what the next won't read.
+    """Give exactly `image.resize(size, resampling, (0, 0, *extent)).crop(box)`.
 
-    `resize` has a box of its own, but rounds it to single precision, which changes some pixels.
+    Pillow rounds the edges of a source box to single precision. So a side is cut before resizing only if
+    its new length is a power of two, as the usual 256 is.
     """
     (width, height), (left, top, right, bottom) = size, box
-    downwards_first = image.height - height > max(0, 2 * (image.width - width))  # by Pillow's rule
-    if downwards_first or image.width * image.height > _MOST_PIXELS:
-        return image.resize(size, resampling).crop(box)
-    zoom = image.height / height
-    reach = _WIDEST_SUPPORT * max(zoom, 1)
-    first, end = max(0, int(top * zoom - reach)), min(image.height, math.ceil(bottom * zoom + reach))
-    rows = image.crop((0, first, image.width, end)).resize((width, end - first), resampling)
-    columns = rows.crop((left, -first, right, image.height - first))  # with blanks for the other rows
-    return columns.resize((right - left, height), resampling).crop((0, top, right - left, bottom))
+    x0, x1 = (left, right) if width.bit_count() == 1 else (0, width)
+    y0, y1 = (top, bottom) if height.bit_count() == 1 else (0, height)
+    if _downwards_first(image, (x1 - x0, y1 - y0)) != _downwards_first(image, size):
+        x0, y0, x1, y1 = 0, 0, width, height
+    source = (extent[0] * x0 / width, extent[1] * y0 / height, extent[0] * x1 / width, extent[1] * y1 / height)
+    image = image.resize((x1 - x0, y1 - y0), resampling, source)
+    return image if box == (x0, y0, x1, y1) else image.crop((left - x0, top - y0, right - x0, bottom - y0))
+
+
+def _downwards_first(image: Image.Image, size: Size) -> bool:
+    """Pillow's rule for the order of its two passes, between which it rounds."""
+    return image.height - size[1] > max(0, 2 * (image.width - size[0]))

@@ -54,14 +54,14 @@ def test_an_ordinary_jpeg_gives_exactly_pillows_pixels(
 
 
 @settings(max_examples=500)
-@given(sides, sides, sides, sides, st.sampled_from(FILTERS), st.sampled_from([1, 1, 1, 6]), st.data())
-def test_a_crop_has_exactly_the_pixels_of_the_whole(
-    width, height, new_width, new_height, resampling, orientation, data
-):
+@given(sides, sides, st.sampled_from(FILTERS), st.sampled_from([1, 1, 1, 6]), st.data())
+def test_a_crop_has_exactly_the_pixels_of_the_whole(width, height, resampling, orientation, data):
+    new_width, new_height = (data.draw(st.sampled_from([8, 16, 32]) | sides) for _ in range(2))
     left, right = sorted(data.draw(st.sets(st.integers(0, new_width), min_size=2, max_size=2)))
     top, bottom = sorted(data.draw(st.sets(st.integers(0, new_height), min_size=2, max_size=2)))
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
-    read, size = read_image(encode(noise, exif=exif(orientation))), (new_width, new_height)
+    size, file = (new_width, new_height), encode(noise, "JPEG", exif=exif(orientation))
+    read = read_image(file, data.draw(st.sampled_from([None, 8])))
     expected = read.resized(*size, resampling)[top:bottom, left:right]
     assert np.array_equal(read.cropped(*size, resampling, (left, top, right, bottom)), expected)
 
