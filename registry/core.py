@@ -48,7 +48,7 @@ class Registry:
         self._backend.engine.dispose()
 
     def route(self, reference: str) -> Route:
-        """Look up where a reference leads now. Cheap enough to poll."""
+        """Look up where a reference leads now."""
         parsed = Reference.parse(reference)
         with self.database.reading() as connection:
             return index.route(connection, parsed)

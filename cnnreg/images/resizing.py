@@ -19,7 +19,12 @@ def resize_and_crop(
     y0, y1 = (top, bottom) if height.bit_count() == 1 else (0, height)
     if _downwards_first(image, (x1 - x0, y1 - y0)) != _downwards_first(image, size):
         x0, y0, x1, y1 = 0, 0, width, height
-    source = (extent[0] * x0 / width, extent[1] * y0 / height, extent[0] * x1 / width, extent[1] * y1 / height)
+    source = (
+        extent[0] * x0 / width,
+        extent[1] * y0 / height,
+        extent[0] * x1 / width,
+        extent[1] * y1 / height,
+    )
     image = image.resize((x1 - x0, y1 - y0), resampling, source)
     return image if box == (x0, y0, x1, y1) else image.crop((left - x0, top - y0, right - x0, bottom - y0))
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from cnnreg.errors import CnnregError, NotFoundError, UsageError, listing
 from cnnreg.records import LoadedModel
 from cnnreg.registry import Registry, Route, Summary, Version
+from cnnreg.registry.polling import RouteCache
 from cnnreg.registry.records import Role
 from cnnreg.registry.references import Reference
 from cnnreg.service.inference.backend import OutOfMemoryError
@@ -61,6 +62,7 @@ class ModelPool:
         self._served: dict[Key, Served] = {}
         self._pinned: set[Key] = set()
         self._locks: dict[str, threading.Lock] = {}
+        self._routes = RouteCache(registry)
         # By reference: where it leads now, and the last error in finding that out.
         self._wanted: dict[str, Route] = {}
         self._outages: dict[str, str] = {}
@@ -225,7 +227,9 @@ class ModelPool:
         while True:
             time.sleep(POLL_SECONDS)
             self._evict()  # a graph may have gained a session under load
-            for reference in {reference for reference, _ in self._served.copy()}:
+            if references := {reference for reference, _ in self._served.copy()}:
+                self._routes.refresh()
+            for reference in references:
                 try:
                     self._poll(reference)
                     self._outages.pop(reference, None)
@@ -239,7 +243,7 @@ class ModelPool:
     def _poll(self, reference: str) -> None:
         entries = {key: served.route for key, served in self._served.copy().items() if key[0] == reference}
         try:
-            route = self._wanted[reference] = self.registry.route(self._expose(reference))
+            route = self._wanted[reference] = self._routes.route(self._expose(reference))
         except NotFoundError:
             self._wanted.pop(reference, None)
             for key in entries:

@@ -111,6 +111,7 @@ def test_one_references_trouble_holds_up_no_other(registry, server, client, trou
             with registry.database.writing() as connection:
                 connection.execute(text("UPDATE cnnreg_versions SET manifest = '{}' WHERE number = 3"))
                 connection.execute(text("UPDATE cnnreg_aliases SET number = 3 WHERE alias = 'prod'"))
+            registry.annotate(registry.resolve("tiny:1"), "an event, so that the server looks at once")
             eventually(lambda: server.events("can't follow the registry; still serving"))
         for reference in others:
             aliases.move(registry, reference, 2)
