@@ -1,6 +1,7 @@
 """The `cnnreg` program."""
 
 import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -45,6 +46,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would spend a tenth of a short command on its last collections
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
         signal.signal(signal.SIGINT, _interrupt)
     try:

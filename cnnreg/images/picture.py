@@ -37,11 +37,14 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
             image = image.resize(size, resampling, (0, 0, *self._extent))
         return self._as_seen(image)
 
-    def cropped(self, width: int, height: int, resampling: Image.Resampling, box: Box) -> NDArray[np.uint8]:
-        """Give a part of `resized`, and where possible compute no more."""
+    def cropped(
+        self, width: int, height: int, resampling: Image.Resampling, box: Box, *, exact: bool
+    ) -> NDArray[np.uint8]:
+        """Give a part of `resized`, and where possible compute no more. See `resize_and_crop`."""
         if self._orientation == 1:
+            size = width, height
             with our_limits():
-                image = resize_and_crop(self._stored, self._extent, (width, height), resampling, box)
+                image = resize_and_crop(self._stored, self._extent, size, resampling, box, exact=exact)
             return self._as_seen(image)
         left, top, right, bottom = box
         return self.resized(width, height, resampling)[top:bottom, left:right]

@@ -1,4 +1,6 @@
-"""Resizing only as much of an image as a crop shows, with no change to its pixels."""
+"""Resizing only as much of an image as a crop shows."""
+
+from itertools import product
 
 from PIL import Image
 
@@ -7,24 +9,31 @@ Size = tuple[int, int]  # width, height
 
 
 def resize_and_crop(
-    image: Image.Image, extent: tuple[float, float], size: Size, resampling: Image.Resampling, box: Box
+    image: Image.Image,
+    extent: tuple[float, float],
+    size: Size,
+    resampling: Image.Resampling,
+    box: Box,
+    *,
+    exact: bool,
 ) -> Image.Image:
-    """Give exactly `image.resize(size, resampling, (0, 0, *extent)).crop(box)`.
+    """Give `image.resize(size, resampling, (0, 0, *extent)).crop(box)`, by cutting its sides first.
 
-    Pillow rounds the edges of a source box to single precision. So a side is cut before resizing only if
-    its new length is a power of two, as the usual 256 is.
+    Pillow rounds the edges of a source box to single precision, which moves a few samples by a level. So to
+    be `exact`, a side is cut first only if its new length is a power of two, as 256 is.
     """
     (width, height), (left, top, right, bottom) = size, box
-    x0, x1 = (left, right) if width.bit_count() == 1 else (0, width)
-    y0, y1 = (top, bottom) if height.bit_count() == 1 else (0, height)
-    if _downwards_first(image, (x1 - x0, y1 - y0)) != _downwards_first(image, size):
-        x0, y0, x1, y1 = 0, 0, width, height
-    source = (
-        extent[0] * x0 / width,
-        extent[1] * y0 / height,
-        extent[0] * x1 / width,
-        extent[1] * y1 / height,
+
+    def spans(first: int, end: int, length: int) -> list[tuple[int, int]]:
+        return [(0, length)] if exact and length.bit_count() > 1 else [(first, end), (0, length)]
+
+    x0, x1, y0, y1 = next(
+        (x0, x1, y0, y1)
+        for (x0, x1), (y0, y1) in product(spans(left, right, width), spans(top, bottom, height))
+        if _downwards_first(image, (x1 - x0, y1 - y0)) == _downwards_first(image, size)
     )
+    across, down = extent[0] / width, extent[1] / height
+    source = (x0 * across, y0 * down, min(x1 * across, extent[0]), min(y1 * down, extent[1]))
     image = image.resize((x1 - x0, y1 - y0), resampling, source)
     return image if box == (x0, y0, x1, y1) else image.crop((left - x0, top - y0, right - x0, bottom - y0))
 

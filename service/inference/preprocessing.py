@@ -9,7 +9,17 @@ from cnnreg.images import Header, Picture, probe, read_image
 from cnnreg.registry.manifest import Preprocessing
 from cnnreg.service.inference import views
 from cnnreg.service.inference.batches import Pixels
-from cnnreg.service.inference.views import AS_STORED, DEFERRED, FILTERS, MIRROR, SIZE, WINDOW_ON_CANVAS, Size
+from cnnreg.service.inference.views import (
+    AS_STORED,
+    BICUBIC,
+    DEFERRED,
+    FILTERS,
+    LANCZOS,
+    MIRROR,
+    SIZE,
+    WINDOW_ON_CANVAS,
+    Size,
+)
 
 Content = bytes | Header | Pixels  # a file, or upright RGB pixels
 
@@ -43,7 +53,9 @@ class Canvases(dict[tuple[int, ...], Pixels]):
         elif (bottom - top, right - left) == (height, width):
             pixels = decoded.resized(width, height, resampling)
         else:
-            pixels = decoded.cropped(width, height, resampling, (left, top, right, bottom))
+            # Only the wide filters are slow enough to be worth a rounding, and `stored` rules out even that.
+            exact = bool(style & AS_STORED or not style & (BICUBIC | LANCZOS))
+            pixels = decoded.cropped(width, height, resampling, (left, top, right, bottom), exact=exact)
         return self.setdefault(canvas, pixels)
 
     def cut(self, view: Sequence[int], pixels: Pixels) -> None:

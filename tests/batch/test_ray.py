@@ -122,6 +122,7 @@ def test_a_job_that_was_killed_on_ray_carries_on_without_it(cluster):
     assert_same(rows(), undisturbed())
 
 
+@pytest.mark.slow
 def test_an_image_that_kills_its_actor_gets_an_error_row(cluster, photos):
     put(photos[30], killer())
     cnnreg("score", "tiny", "photos", "-o", "out.parquet", "--ray", cluster.address, expect=3, timeout=200)

@@ -63,7 +63,7 @@ def test_a_crop_has_exactly_the_pixels_of_the_whole(width, height, resampling, o
     size, file = (new_width, new_height), encode(noise, "JPEG", exif=exif(orientation))
     read = read_image(file, data.draw(st.sampled_from([None, 8])))
     expected = read.resized(*size, resampling)[top:bottom, left:right]
-    assert np.array_equal(read.cropped(*size, resampling, (left, top, right, bottom)), expected)
+    assert np.array_equal(read.cropped(*size, resampling, (left, top, right, bottom), exact=True), expected)
 
 
 @given(sides, sides, st.sampled_from(["1", "L", "P", "RGB"]), st.sampled_from(["PNG", "TIFF", "BMP", "GIF"]))

@@ -81,6 +81,19 @@ def test_the_centre_is_timms(interpolation, mode, fit, size, share):
         assert np.array_equal(centre_input(np.asarray(image), steps), theirs(image).permute(1, 2, 0))
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "nearest"])
+@pytest.mark.parametrize("colours", ["srgb", "stored"])
+@pytest.mark.parametrize("resize", [32, 37])
+def test_a_files_centre_is_torchvisions_but_for_a_rare_rounding(interpolation, colours, resize):
+    steps = replace(TINY, resize=resize, crop=28, interpolation=interpolation, colours=colours)
+    ours = np.array([centre_input(encode(image), steps) for image in NOISE], int)
+    resized = (tv.resize(image, resize, tv.InterpolationMode(interpolation)) for image in NOISE)
+    gaps = np.abs(ours - [np.asarray(tv.center_crop(image, 28)) for image in resized])
+    may_round = colours == "srgb" and interpolation in ("bicubic", "lanczos")
+    assert gaps.max() <= 2 * may_round
+    assert np.mean(gaps > 0) < 0.005
+
+
 def test_the_centre_is_transformers():
     transforms = pytest.importorskip("transformers.image_transforms")
     steps = replace(TINY, resize=37, interpolation="bicubic", offset_rounding="down")
