@@ -14,6 +14,7 @@ import timm
 import torch
 import transformers
 from click.testing import CliRunner
+from msgspec.structs import replace
 from PIL import Image
 
 from cnnreg import Classifier
@@ -171,7 +172,8 @@ def test_a_backbone_gives_only_features_and_can_be_moved(registry, tmp_path):
     config = transformers.Dinov2Config(**VIT | {"image_size": 64})
     model, images = save_transformers(tmp_path / "dino", transformers.Dinov2Model, config, processor)
     version = import_repository(registry, tmp_path / "dino")
-    crops = np.stack([centre_input(encode(photo), version.manifest.preprocessing) for photo in PHOTOS])
+    exactly = replace(version.manifest.preprocessing, colours="stored")
+    crops = np.stack([centre_input(encode(photo), exactly) for photo in PHOTOS])
     found = open_graph(registry, version, CLASSIFIER)(crops)
     assert (version.manifest.labels, list(found)) == ((), ["features"])
     assert_close(found["features"], model(images).pooler_output.detach())
