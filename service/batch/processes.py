@@ -23,7 +23,7 @@ from cnnreg.service.batch.units import Unit
 from cnnreg.service.inference.backend import DeviceFaultError
 from cnnreg.service.inference.batches import ImageBatch, Results
 from cnnreg.service.inference.budget import Caller
-from cnnreg.service.inference.devices import open_backend, usable_cores
+from cnnreg.service.inference.devices import open_backend, usable_cores, wake_without_preempting
 from cnnreg.service.inference.engine import Engine
 from cnnreg.service.requests.link import WORKER_GONE, BlockingLink
 from cnnreg.service.requests.messages import Run
@@ -148,6 +148,7 @@ def _death(name: str, process: BaseProcess) -> DeviceFaultError:
 
 def _run(report: Connection, work: Callable[..., Iterable[Part]], *arguments: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    wake_without_preempting()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
         for part in work(*arguments):

@@ -17,7 +17,8 @@ from cnnreg.service.batch.units import Unit
 from cnnreg.service.requests.local import CHUNK_BYTES, Chunk, chunked
 from cnnreg.storage import S3, store_for
 
-_CHUNKS_AHEAD = 4  # ready for the engine, to bridge a slow read
+_CHUNKS_AHEAD = 2  # ready for the engine, to bridge a slow read
+_CHUNK_SECONDS = 0.1
 _BYTES_AHEAD = 128 * 2**20  # being read at once, which bounds a reader's memory
 _GUESS_DECAY = 0.98  # per file, so that one large file doesn't slow the rest for long
 
@@ -53,9 +54,8 @@ def read(
         for unit in units:
             path, listed_cells = unit.files[0].path, unit.files[0].cells
             shard = Shard(path, column, () if listed_cells else keep) if is_shard(path) else None
-            for origins, contents in chunked(
-                _read_shard(shard, unit) if shard else _read_run(unit), chunk_size
-            ):
+            items = _read_shard(shard, unit) if shard else _read_run(unit)
+            for origins, contents in chunked(items, chunk_size, _CHUNK_SECONDS):
                 yield Chunk(Place(unit, origins), contents)
             yield Chunk(Place(unit, [], shard.passed_over if shard else 0), [])
 

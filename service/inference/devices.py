@@ -22,6 +22,13 @@ def usable_cores() -> int:
     return cores
 
 
+def wake_without_preempting() -> None:
+    """Let a busy core finish its turn before a woken thread runs, so that messages are handled together."""
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def choose_devices(option: str = "auto") -> list[str]:
     """`cpu` or `cuda:N`, for each engine to start. `cuda` names every GPU; a list may repeat one."""
     if not re.fullmatch(r"auto|cuda|cpu(,cpu)*|cuda:\d+(,cuda:\d+)*", option):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,9 @@ from cnnreg.service.inference.budget import Caller, Charges, PixelBudget
 from cnnreg.service.inference.views import HEIGHT, IMAGE, WIDTH, Ints, Size
 
 log = logging.getLogger(__name__)
+
+# Each delivery costs as much as dozens of images, so one caller's answers come no more often than this.
+DELIVERY_SECONDS = 0.1
 
 
 class ViewSet(NamedTuple):
@@ -90,6 +94,7 @@ class Job:
         self._errors: dict[int, CnnregError] = {}
         self._steps, self._over = 0, False
         self._lock = threading.Lock()
+        self._delivered = time.monotonic()
 
     def begin(self, table: Ints) -> tuple[Ints, Sources | None]:
         """Start a step. Returns the rows of the table whose images are still wanted, and their sources."""
@@ -155,9 +160,11 @@ class Job:
 
     def _flush(self) -> None:
         last = not self.left and not self._steps
-        rows = np.concatenate(self._answered) if self._answered else np.zeros(0, np.int64)
-        if self._over or not (last or len(rows) or self._errors):
+        due = self.caller.calls > 1 or time.monotonic() > self._delivered + DELIVERY_SECONDS
+        if self._over or not (last or self._errors or (due and any(map(len, self._answered)))):
             return
+        rows = np.concatenate(self._answered) if self._answered else np.zeros(0, np.int64)
+        self._delivered = time.monotonic()
         try:
             results = self.reducer.results(rows) if len(rows) else Results.failed({})
         except Exception as error:

@@ -44,14 +44,17 @@ ACTIVATIONS: dict[Activation, Scorer] = {"softmax": softmax, "sigmoid": sigmoid}
 
 
 def best_classes(scores: Array, top: int) -> tuple[Ints, Array]:
-    """Each row's `top` classes and their scores, best first; of equals, the lower index."""
+    """Each row's `top` classes and their scores, best first; of equals, the lower index.
+
+    It works in `scores`, and then restores them. None may be minus infinity, which marks a class as taken.
+    """
     top, rows = min(top, scores.shape[1]), np.arange(len(scores))
     if top > _FEW_CLASSES:
         classes = np.argsort(-scores, axis=1, kind="stable")[:, :top]
-    else:
-        # Below every other score, so that no class is taken twice even where scores are infinitely low.
-        left, classes = np.maximum(scores, np.finfo(scores.dtype).min), np.empty((len(scores), top), np.int64)
-        for rank in range(top):
-            classes[:, rank] = best = left.argmax(axis=1)
-            left[rows, best] = -np.inf
-    return classes, scores[rows[:, None], classes]
+        return classes, scores[rows[:, None], classes]
+    classes, best = np.empty((top, len(rows)), np.int64), np.empty((top, len(rows)), scores.dtype)
+    for rank in range(top):
+        taken = rows, scores.argmax(axis=1, out=classes[rank])
+        best[rank], scores[taken] = scores[taken], -np.inf
+    scores[rows, classes] = best
+    return classes.T, best.T

@@ -205,11 +205,11 @@ class Voting:
         """The estimate so far, as values and a factor for each row, since often only a few are wanted."""
         sums = self._sums[name]
         if not self.schedule:
-            return sums[0, rows], np.full((1, 1), 1 / self._members, np.float32)
+            return sums[0].take(rows, axis=0), np.full((1, 1), 1 / self._members, np.float32)
         scales = (self.schedule.scales[self._stage[rows]] / self._members).astype(np.float32)
         if self._apart:
             return np.einsum("piv,ip->iv", sums[:, rows], scales), np.ones((1, 1), np.float32)
-        return sums[0, rows], scales
+        return sums[0].take(rows, axis=0), scales
 
     def _leaders(self, rows: Ints) -> tuple[Ints, Reals]:
         """Each image's best class so far, and how far it leads the second. A lone class has won."""

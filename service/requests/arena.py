@@ -20,7 +20,6 @@ from cnnreg.service.requests.admission import FULL
 
 # Only the pages that have been written take memory, but all count against a limit on address space.
 SMALLEST, LARGEST = 3 * MAX_REQUEST_BYTES, 2**31
-_KEPT = 2**27  # pages past this are given back after use
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
 
@@ -44,10 +43,13 @@ class PackedImages(NamedTuple):
 
 
 class Arena:
-    """The writer's side. A batch takes the lowest gap that fits, so steady traffic reuses the same pages."""
+    """The writer's side. A batch takes the lowest gap that fits, so steady traffic reuses the same pages.
 
-    def __init__(self) -> None:
-        self.file = _nameless_file()
+    Pages past the first `kept` bytes are given back after use.
+    """
+
+    def __init__(self, kept: int) -> None:
+        self.file, self._kept = _nameless_file(), kept
         size = min(LARGEST, max(SMALLEST, int(usable_memory()) // 4))
         self.file.truncate(size)
         self._memory = mmap.mmap(self.file.fileno(), 0)
@@ -70,7 +72,7 @@ class Arena:
     def free(self, images: PackedImages) -> None:
         with self._lock:
             start, end = self._used.pop(bisect_left(self._used, (images.starts[0], 0)))
-            if end > _KEPT and hasattr(mmap, "MADV_REMOVE"):
+            if end > self._kept and hasattr(mmap, "MADV_REMOVE"):
                 self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
     def _reserve(self, size: int) -> int:

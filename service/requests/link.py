@@ -24,8 +24,8 @@ OnReply = Callable[[Any], None]
 class Link:
     """Numbers requests, and hands each reply to whoever asked."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.arena, self.closed = Arena(), False
+    def __init__(self, sock: socket.socket, kept_bytes: int) -> None:
+        self.arena, self.closed = Arena(kept_bytes), False
         self._pending: dict[int, tuple[OnReply, PackedImages | None]] = {}
         self._numbers = itertools.count(1)
         with self.arena.file as file:
@@ -65,7 +65,7 @@ class BlockingLink(Link):
     """For a process without an event loop. Replies come on a thread."""
 
     def __init__(self, sock: socket.socket) -> None:
-        super().__init__(sock)
+        super().__init__(sock, 2**28)  # all that a reader of `score` keeps filling
         self._connection = Connection(sock.detach())
         try:
             self.hello: Hello = self._connection.recv()[1]
@@ -86,7 +86,7 @@ class BlockingLink(Link):
 
 class AsyncLink(Link, asyncio.Protocol):
     def __init__(self, sock: socket.socket) -> None:
-        super().__init__(sock)
+        super().__init__(sock, 2**27)
         self.lost = asyncio.Event()  # set when the worker has gone, and its calls have failed
         self.hello: asyncio.Future[Hello | UnavailableError] = asyncio.Future()
         self._pending[0] = self.hello.set_result, None

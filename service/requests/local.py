@@ -20,8 +20,9 @@ from cnnreg.service.inference.jobs import Reducer
 from cnnreg.service.requests.operations import Model, ModelInfo, Operation
 
 READ_AHEAD_BYTES = 128 * 2**20
-# A chunk ends at any of these, so that a slow source doesn't hold back the images that it has given.
-CHUNK_IMAGES, CHUNK_BYTES, CHUNK_SECONDS = 128, 16 * 2**20, 0.02
+# The engine pays for each chunk as much as for dozens of images, so they are as large as a GPU's batches.
+CHUNK_IMAGES, CHUNK_BYTES = 256, 32 * 2**20
+_CHUNK_SECONDS = 0.02  # less than between a camera's frames
 # Trouble with the device is no fault of one image.
 DEVICE_ERRORS = (UnavailableError, OverloadedError, ConflictError)
 
@@ -89,15 +90,18 @@ def chunk_size(window: int) -> int:
     return min(CHUNK_IMAGES, window // 4)
 
 
-def chunked[Tag](items: Iterable[tuple[Tag, Content]], most: int) -> Generator[Chunk[list[Tag]]]:
-    tags, contents, size, deadline = list[Tag](), list[Content](), 0, time.monotonic() + CHUNK_SECONDS
+def chunked[Tag](
+    items: Iterable[tuple[Tag, Content]], most: int, seconds: float
+) -> Generator[Chunk[list[Tag]]]:
+    """A chunk also ends after `seconds`, so that a slow source doesn't hold back what it has given."""
+    tags, contents, size, deadline = list[Tag](), list[Content](), 0, time.monotonic() + seconds
     for tag, content in items:
         tags.append(tag)
         contents.append(content)
         size += len(content) if isinstance(content, bytes) else 0
         if len(tags) == most or size >= CHUNK_BYTES or time.monotonic() > deadline:
             yield Chunk(tags, contents)
-            tags, contents, size, deadline = [], [], 0, time.monotonic() + CHUNK_SECONDS
+            tags, contents, size, deadline = [], [], 0, time.monotonic() + seconds
     if tags:
         yield Chunk(tags, contents)
 
@@ -110,7 +114,7 @@ def each_outcome[Outcome](
 ) -> Iterator[Outcome | CnnregError]:
     """Each encoded image's outcome or error, in order. Errors among the images keep their place."""
     window = engine.backend.capacity.window
-    chunks = chunked(((None, image) for image in images), chunk_size(window))
+    chunks = chunked(((None, image) for image in images), chunk_size(window), _CHUNK_SECONDS)
     for _, span, results in stream(submitter(engine, reducer), window, chunks):
         answered = iter(outcomes(results.columns) if len(results.rows) else ())
         for row in range(len(span)):

@@ -5,26 +5,19 @@ import gc
 import os
 import signal
 import sys
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
 import uvloop
 
 from cnnreg.errors import CnnregError
+from cnnreg.service.inference.devices import wake_without_preempting
 from cnnreg.service.rpc.control import SupervisorLine
 from cnnreg.service.rpc.logs import start_logging
 from cnnreg.service.rpc.memory import trim_heap
 from cnnreg.service.rpc.process import FRONTEND
 
 TRIM_SECONDS = 10
-
-
-def _wake_without_preempting() -> None:
-    """Let a busy core finish its turn before a woken thread runs, so that messages are handled together."""
-    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 async def _keep_trimming_the_heap() -> None:
@@ -37,7 +30,7 @@ async def _run(role: str, connection: Connection) -> None:
     settings, arguments = connection.recv()
     start_logging(settings.log_level)
     if role == FRONTEND or set(settings.devices) == {"cpu"}:  # a GPU's worker must keep it fed
-        _wake_without_preempting()
+        wake_without_preempting()
     # systemd signals every process at once, but workers must outlast the front ends' drain.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: None)
     line, trimming = SupervisorLine(connection), asyncio.create_task(_keep_trimming_the_heap())

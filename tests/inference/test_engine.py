@@ -17,6 +17,7 @@ from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.cpu import SMALL_PHOTO_BATCH, CpuBackend, CpuRunner, PillowDecoder
 from cnnreg.service.inference.engine import Engine, Observer
 from cnnreg.service.inference.preprocessing import Canvases
+from cnnreg.service.inference.scores import best_classes
 from cnnreg.service.requests.local import CHUNK_IMAGES, Loaded
 from cnnreg.service.requests.operations import Classify, MapScores
 from tests.serving import eventually
@@ -124,9 +125,30 @@ def test_images_larger_than_the_pixel_budget_go_through_one_at_a_time(registry):
         assert [record.error is None for record in records] == [True] * len(PHOTOS) + [False]
 
 
-def start(model, images, deliver):
+def start(model, images, deliver, calls=1):
     batch = ImageBatch.of([probe(image) for image in images])
-    return model.engine.submit(batch, Classify().reducer(model.models, batch), Caller(), deliver)
+    return model.engine.submit(batch, Classify().reducer(model.models, batch), Caller(calls), deliver)
+
+
+@pytest.mark.parametrize(("calls", "seconds", "together"), [(1, 1e9, True), (1, 0, False), (60, 1e9, False)])
+def test_only_one_callers_quick_answers_wait_for_each_other(registry, monkeypatch, calls, seconds, together):
+    monkeypatch.setattr("cnnreg.service.inference.jobs.DELIVERY_SECONDS", seconds)
+    with Engine(CpuBackend(1)) as engine:
+        model = Loaded(engine, Classify("ten-crop"), [register_tiny(registry)], registry.file)
+        start(model, PHOTOS, (deliveries := []).append, calls)
+        eventually(lambda: deliveries and deliveries[-1].last)
+    assert (len(deliveries) == 1) == together
+    assert sorted(row for each in deliveries for row in each.rows) == list(range(len(PHOTOS)))
+
+
+@pytest.mark.parametrize("top", [1, 5, 32, 33, 99])
+def test_the_best_classes_are_a_stable_sorts_and_the_scores_stay_as_they_were(top):
+    scores = np.random.default_rng(0).integers(-3, 9, (20, 40)).astype(np.float32)
+    before = scores.copy()
+    classes, best = best_classes(scores, top)
+    assert classes.tolist() == [sorted(range(40), key=lambda at: -row[at])[:top] for row in before]
+    assert np.array_equal(best, np.take_along_axis(before, classes, axis=1))
+    assert np.array_equal(scores, before)
 
 
 def test_pixels_are_freed_while_their_job_is_still_held(registry, monkeypatch):

@@ -1,5 +1,7 @@
 """Imported models answer to their own tensors as ONNX's reference implementation computes them."""
 
+import asyncio
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -8,6 +10,7 @@ from tritonclient.grpc import model_config_pb2 as config_pb
 from tritonclient.utils import InferenceServerException
 
 from cnnreg.registry import aliases
+from cnnreg.service.rpc.open_inference.answers import _ranked
 from tests.open_inference.support import CAR, FILES, FOREIGN, OWN_LABELS, images, output, tensor
 from tests.support import register_tiny
 
@@ -74,6 +77,11 @@ def test_classification_ranks_the_raw_scores_and_labels_only_the_classes(client)
     assert float(cells[0][0]) == pytest.approx(truth["fc"][1].max(), abs=1e-5)
     _, index = result.as_numpy("embedding")[0, 0].split(b":")
     assert int(index) == truth["embedding"][0].argmax()
+
+
+def test_classification_names_each_class_once_where_scores_are_infinitely_low():
+    masked = np.array([[-np.inf, 2, -np.inf]], np.float32)
+    assert asyncio.run(_ranked(masked, 3, ())).tolist() == [["2.000000:1", "-inf:0", "-inf:2"]]
 
 
 def test_a_model_without_batching_has_no_batch_axis_to_report(client):

@@ -32,7 +32,7 @@ class CudaBackend:
 
     def __init__(self, index: int, cores: int, on_fallback: Callable[[int], None]) -> None:
         self._gpu = gpu = _open_gpu(index)
-        self.capacity = Capacity(window=2048, pixels=gpu.card_bytes // 32, queue=2**17)
+        self.capacity = Capacity(window=4096, pixels=gpu.card_bytes // 32, queue=2**17)
         codecs, pillow = Codecs(gpu), [UploadingDecoder(gpu, each) for each in pillow_decoders(Cores(cores))]
         jpeg = [JpegDecoder(codecs, pillow[-1], on_fallback, *limits) for limits in JPEG_BATCHES]
         self.decoders: Sequence[Decoder] = [*jpeg, *pillow] if codecs.kind else pillow

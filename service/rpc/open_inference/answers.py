@@ -196,10 +196,10 @@ async def _ranked(scores: Array, top: int, labels: Sequence[str]) -> Array:
     """The classification extension: `score:index:label`, best first, and empty for a row without scores."""
 
     def ranked() -> Array:
-        classes, best = best_classes(scores.astype(np.float64), top)
+        classes, _ = best_classes(np.maximum(scores, np.finfo(np.float64).min), top)
         table = np.full(classes.shape, "", object)
         for row in np.flatnonzero(~np.isnan(scores).any(axis=1)):
-            pairs = zip(best[row].tolist(), classes[row].tolist(), strict=True)
+            pairs = zip(scores[row, classes[row]].tolist(), classes[row].tolist(), strict=True)
             table[row] = [f"{score:f}:{at}" + (f":{labels[at]}" if labels else "") for score, at in pairs]
         return table
 
