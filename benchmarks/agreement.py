@@ -68,39 +68,51 @@ def draw(path, title, points):
 @common.images_option
 @click.option("--tta", type=click.Choice(ADAPTIVE), multiple=True, default=ADAPTIVE)
 @click.option("--count", type=int, help="Use only the first photos.")
+@click.option("--skip", default=0, help="Leave out the first photos, on which a threshold was chosen.")
+@click.option("--against", help="The network whose full protocol counts, such as an INT8 copy's parent.")
 @click.option(
     "--enough", default=math.inf, help="Take the class at this far stricter threshold as the full one's."
 )
 @click.option("--traces", type=Path, default=common.TOOLS / "traces", help="Where to keep the traces.")
 @click.option("--chart", type=Path, help="Draw the first network's; it needs labels.csv beside the images.")
 @click.argument("networks", nargs=-1)
-def main(registry, images, tta, count, enough, traces, chart, networks):
-    photos = common.photos(images, count)
+def main(registry, images, tta, count, skip, against, enough, traces, chart, networks):
+    photos = common.photos(images, count)[skip:]
     common.print_header(
         "", "Protocol", "Threshold", "Photos", "Same top class", "At least", "Views", "Less work"
     )
+    networks = networks or ("resnet18", "resnet50")
+    models = common.exported(registry, *networks)
+
+    def traces_of(network, name):
+        version = models.resolve(network)
+        model = VotingModel(engine, version, models.file, protocols.choose(name, version.manifest))
+        return kept_traces(traces, engine, model, photos, enough), model.threshold(1)
+
     with Engine(CpuBackend(1)) as engine:
-        for network in networks or ("resnet18", "resnet50"):
-            models, answers = common.exported(registry, network), {}
-            version = models.resolve(network)
+        for network in networks:
+            answers = {}
             for name in tta:
-                model = VotingModel(engine, version, models.file, protocols.choose(name, version.manifest))
-                traced, threshold = kept_traces(traces, engine, model, photos, enough), model.threshold(1)
-                full = answers[model.protocol.full] = traced.in_full()
+                traced, threshold = traces_of(network, name)
+                reference = traces_of(against, name)[0] if against else traced
+                full = answers[protocols.named(name).full] = reference.in_full()
                 early = answers[name] = traced.stopped(threshold)
                 same = int((full.classes == early.classes).sum())
                 shares = f"{same / len(photos):.1%}", f"{lower_bound(same, len(photos)):.1%}"
                 saving = f"{full.work.sum() / early.work.sum():.1f}×"
                 common.print_row(network, name, threshold, len(photos), *shares, early.views.mean(), saving)
             if chart:
-                chart_protocols(chart, engine, models, network, images, photos, answers)
+                chart_protocols(chart, engine, models, network, labels(images)[skip:count], photos, answers)
                 chart = None
 
 
-def chart_protocols(path, engine, registry, network, images, photos, answers):
+def labels(images):
     with (images.parent / "labels.csv").open() as file:
         classes = {Path(row["file"]).name: int(row["class"]) for row in csv.DictReader(file)}
-    truth = [classes[each.name] for each in sorted(images.iterdir())[: len(photos)]]
+    return [classes[each.name] for each in sorted(images.iterdir())]
+
+
+def chart_protocols(path, engine, registry, network, truth, photos, answers):
     centre = Classifier(network, registry=registry, engine=engine, tta="center").classify(photos)
     answers, points = (
         {"center": ReplayedAnswers([each.top[0].index for each in centre], 1, np.ones(len(photos)))}
