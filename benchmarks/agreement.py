@@ -35,6 +35,16 @@ def kept_traces(folder, engine, model, photos, enough):
     return Traces.join(Traces(**np.load(path)) for path in paths)
 
 
+def held_out_agreement(traced):
+    """Each half of the photos stops at the least threshold that keeps every class of the other half."""
+    halves = [traced.take(slice(first, None, 2)) for first in (0, 1)]
+    kept = [
+        checked.stopped(fitted.safe_thresholds().max()).classes == checked.in_full().classes
+        for fitted, checked in (halves, halves[::-1])
+    ]
+    return np.concatenate(kept).mean()
+
+
 def images_per_second(classifier, photos, work):
     """Of one core: the processor time for a crop's worth of work on the first photos, times the mean work."""
     count = 1 + min(np.searchsorted(work.cumsum(), TIMED_CROPS), len(work) - 1)
@@ -68,7 +78,6 @@ def draw(path, title, points):
 @common.images_option
 @click.option("--tta", type=click.Choice(ADAPTIVE), multiple=True, default=ADAPTIVE)
 @click.option("--count", type=int, help="Use only the first photos.")
-@click.option("--skip", default=0, help="Leave out the first photos, on which a threshold was chosen.")
 @click.option("--against", help="The network whose full protocol counts, such as an INT8 copy's parent.")
 @click.option(
     "--enough", default=math.inf, help="Take the class at this far stricter threshold as the full one's."
@@ -76,10 +85,10 @@ def draw(path, title, points):
 @click.option("--traces", type=Path, default=common.TOOLS / "traces", help="Where to keep the traces.")
 @click.option("--chart", type=Path, help="Draw the first network's; it needs labels.csv beside the images.")
 @click.argument("networks", nargs=-1)
-def main(registry, images, tta, count, skip, against, enough, traces, chart, networks):
-    photos = common.photos(images, count)[skip:]
+def main(registry, images, tta, count, against, enough, traces, chart, networks):
+    photos = common.photos(images, count)
     common.print_header(
-        "", "Protocol", "Threshold", "Photos", "Same top class", "At least", "Views", "Less work"
+        "", "Protocol", "Threshold", "Photos", "Same top class", "At least", "Held out", "Views", "Less work"
     )
     networks = networks or ("resnet18", "resnet50")
     models = common.exported(registry, *networks)
@@ -98,11 +107,12 @@ def main(registry, images, tta, count, skip, against, enough, traces, chart, net
                 full = answers[protocols.named(name).full] = reference.in_full()
                 early = answers[name] = traced.stopped(threshold)
                 same = int((full.classes == early.classes).sum())
-                shares = f"{same / len(photos):.1%}", f"{lower_bound(same, len(photos)):.1%}"
+                shares = [f"{each:.1%}" for each in (same / len(photos), lower_bound(same, len(photos)))]
+                shares.append("" if against else f"{held_out_agreement(traced):.1%}")
                 saving = f"{full.work.sum() / early.work.sum():.1f}×"
                 common.print_row(network, name, threshold, len(photos), *shares, early.views.mean(), saving)
             if chart:
-                chart_protocols(chart, engine, models, network, labels(images)[skip:count], photos, answers)
+                chart_protocols(chart, engine, models, network, labels(images)[:count], photos, answers)
                 chart = None
 
 
