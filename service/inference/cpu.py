@@ -149,7 +149,7 @@ class CpuNetwork:
             return session.run(outputs, inputs)  # type: ignore[no-any-return]
 
     def _rewritten(self, graph: GraphFile) -> prepared.PreparedGraph | None:
-        if graph.integer or self.size < _SMALLEST_TO_REWRITE:
+        if self.size < _SMALLEST_TO_REWRITE:
             return None
         try:
             return prepared.get(graph, prepared.FOR_CPU)

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from cnnreg.service.inference.rewriting import depth_first, winograd
+from cnnreg.service.inference.rewriting import depth_first, unfolding, winograd
 
 _OLDEST_OPSET = 13
 
@@ -19,12 +19,15 @@ def rewrite(graph: Path, target: Path) -> bool:
     _infer_shapes(model)
     early = depth_first.early_layers(model.graph)
     convolutions = [node for node in model.graph if winograd.gains(node)]
-    if not early and not convolutions:
+    first_layers = [node for node in model.graph if unfolding.gains(node)]
+    if not (early or convolutions or first_layers):
         return False
     if early:
         depth_first.loop_over_images(model.graph, early)
     for node in convolutions:
         winograd.replace(node)
+    for node in first_layers:
+        unfolding.replace(node)
     passes.RemoveUnusedNodesPass()(model)
     # A file for the weights saves two copies in memory. Shape inference needs the small constants inline.
     ir.save(model, target, external_data=f"{target.name}.data", size_threshold_bytes=2**12)
