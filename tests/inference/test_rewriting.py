@@ -105,7 +105,7 @@ def test_other_convolutions_are_left_alone(tmp_path, body, size, kernels):
     assert list(tmp_path.iterdir()) == [graph]
 
 
-def quantized_first_layer(folder, size, kernels, settings, weights_zero=0):
+def quantized_first_layer(folder, kernels, settings, weights_zero=0):
     body = f"""
         levels = QuantizeLinear(x, step, zero)
         image = DequantizeLinear(levels, step, zero)
@@ -117,44 +117,42 @@ def quantized_first_layer(folder, size, kernels, settings, weights_zero=0):
     steps = np.float32(2) ** -np.arange(len(kernels), dtype=np.float32)  # so that floats are exact
     grids = {"step": np.float32(1), "coarse": np.float32(256), "zero": np.uint8(100), "steps": steps}
     zeros = np.full(len(kernels), weights_zero, np.int8)
-    return save(folder, body, size=size, kernels=kernels, zeros=zeros, **grids), steps
+    return save(folder, body, size="3, h, w", kernels=kernels, zeros=zeros, **grids), steps
 
 
 @pytest.mark.parametrize(
-    ("size", "kernel", "strides", "pads"),
+    ("kernel", "strides", "pads"),
     [
-        ((32, 48), (7, 7), (2, 2), (3, 3, 3, 3)),
-        ((9, 12), (3, 3), (1, 1), (1, 1, 1, 1)),
-        ((17, 17), (3, 3), (2, 2), (0, 0, 0, 0)),
-        ((20, 27), (5, 11), (3, 4), (0, 2, 1, 5)),
+        ((7, 7), (2, 2), (3, 3, 3, 3)),
+        ((3, 3), (1, 1), (1, 1, 1, 1)),
+        ((3, 2), (2, 3), (0, 0, 0, 0)),
+        ((4, 4), (4, 4), (0, 0, 0, 0)),
+        ((5, 11), (3, 4), (0, 2, 1, 5)),
     ],
 )
-def test_an_integer_first_layer_gives_exactly_the_same_when_unfolded(tmp_path, size, kernel, strides, pads):
-    kernels, x = (
-        random.integers(-64, 64, (16, 3, *kernel), np.int8),
-        random.integers(-100, 156, (2, 3, *size)),
-    )
-    settings = f"strides = {list(strides)}, pads = {list(pads)}"
-    graph, steps = quantized_first_layer(tmp_path, f"3, {size[0]}, {size[1]}", kernels, settings)
+def test_an_integer_first_layer_gives_exactly_the_same_at_any_width(tmp_path, kernel, strides, pads):
+    kernels = random.integers(-64, 64, (16, 3, *kernel), np.int8)
+    graph, steps = quantized_first_layer(tmp_path, kernels, f"strides = {list(strides)}, pads = {list(pads)}")
     rewrite(graph, target := tmp_path / "rewritten.onnx")
-    padded = torch.from_numpy(np.pad(x, [(0, 0), (0, 0), pads[::2], pads[1::2]])).double()
-    sums = torch.conv2d(padded, torch.from_numpy(kernels).double(), stride=strides).numpy()
-    (actual,) = open_session(target, CPU_PROVIDER, {}, 1).run(None, {"x": x.astype(np.float32)})
-    assert np.array_equal(actual, 256 * np.rint(sums * steps[:, None, None] / 256).clip(-100, 155))
+    session = open_session(target, CPU_PROVIDER, {}, 1)
+    for width in range(4, 30):
+        x = random.integers(-100, 156, (2, 3, 9, width))
+        padded = torch.from_numpy(np.pad(x, [(0, 0), (0, 0), pads[::2], pads[1::2]])).double()
+        sums = torch.conv2d(padded, torch.from_numpy(kernels).double(), stride=strides).numpy()
+        (actual,) = session.run(None, {"x": x.astype(np.float32)})
+        assert np.array_equal(actual, 256 * np.rint(sums * steps[:, None, None] / 256).clip(-100, 155))
 
 
 @pytest.mark.parametrize(
-    ("size", "settings", "weights_zero"),
+    ("settings", "weights_zero"),
     [
-        ("3, h, w", "pads = [1, 1, 1, 1]", 0),
-        ("3, 8, 10", "pads = [1, 1, 1, 1]", 0),
-        ("3, 8, 8", "pads = [1, 1, 1, 1]", 5),
-        ("3, 8, 8", "pads = [2, 2, 2, 2], dilations = [2, 2]", 0),
-        ("3, 8, 8", 'auto_pad = "SAME_UPPER"', 0),
+        ("pads = [1, 1, 1, 1]", 5),
+        ("pads = [2, 2, 2, 2], dilations = [2, 2]", 0),
+        ('auto_pad = "SAME_UPPER"', 0),
     ],
 )
-def test_other_integer_layers_are_left_alone(tmp_path, size, settings, weights_zero):
-    graph, _ = quantized_first_layer(tmp_path, size, np.ones((16, 3, 3, 3), np.int8), settings, weights_zero)
+def test_other_integer_layers_are_left_alone(tmp_path, settings, weights_zero):
+    graph, _ = quantized_first_layer(tmp_path, np.ones((16, 3, 3, 3), np.int8), settings, weights_zero)
     assert not rewrite(graph, tmp_path / "rewritten.onnx")
 
 
