@@ -17,6 +17,8 @@ from cnnreg.service.requests.messages import Cancel, Hello, Request, Run
 
 WORKER_GONE = "the worker stopped; try again"
 _LENGTH_BYTES = 4  # before each message, as a `Connection` frames them
+# The part of an arena that keeps its pages. A reader of `score` fills more of it again and again.
+_READER_KEPT_BYTES, _FRONTEND_KEPT_BYTES = 2**28, 2**27
 
 OnReply = Callable[[Any], None]
 
@@ -65,7 +67,7 @@ class BlockingLink(Link):
     """For a process without an event loop. Replies come on a thread."""
 
     def __init__(self, sock: socket.socket) -> None:
-        super().__init__(sock, 2**28)  # all that a reader of `score` keeps filling
+        super().__init__(sock, _READER_KEPT_BYTES)
         self._connection = Connection(sock.detach())
         try:
             self.hello: Hello = self._connection.recv()[1]
@@ -86,7 +88,7 @@ class BlockingLink(Link):
 
 class AsyncLink(Link, asyncio.Protocol):
     def __init__(self, sock: socket.socket) -> None:
-        super().__init__(sock, 2**27)
+        super().__init__(sock, _FRONTEND_KEPT_BYTES)
         self.lost = asyncio.Event()  # set when the worker has gone, and its calls have failed
         self.hello: asyncio.Future[Hello | UnavailableError] = asyncio.Future()
         self._pending[0] = self.hello.set_result, None
