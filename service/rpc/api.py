@@ -1,8 +1,12 @@
-"""The `cnnreg.v1` service: its messages to operations, and their outcomes back."""
+"""The `cnnreg.v1` service: its messages to operations, and their outcomes back.
 
-from collections.abc import AsyncIterator
+A request holds its own copy of the images, so handlers delete it before they wait for the answers.
+"""
+
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 import grpc
 from msgspec.structs import asdict
@@ -13,7 +17,15 @@ from cnnreg.protos import classifier_pb2 as pb
 from cnnreg.protos import classifier_pb2_grpc
 from cnnreg.service.locating.model import Selection
 from cnnreg.service.requests.gateway import Gateway
-from cnnreg.service.requests.operations import DEFAULT_TOP, Classify, Embed, Locate, MapScores
+from cnnreg.service.requests.operations import (
+    DEFAULT_TOP,
+    Classify,
+    Embed,
+    Locate,
+    MapScores,
+    ModelInfo,
+    Operation,
+)
 from cnnreg.service.rpc.calls import Context, Reported, in_order
 
 NAME = pb.DESCRIPTOR.services_by_name["Classifier"].full_name
@@ -29,7 +41,9 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
 
     async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
         async with Reported(context, "Classify"):
-            return await self._classify(context, request)
+            response = self._classify(context, request)
+            del request
+            return await response
 
     async def ClassifyStream(
         self, request_iterator: AsyncIterator[pb.ClassifyRequest], context: Context
@@ -41,20 +55,18 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         async with Reported(context, "Embed"):
-            operation = Embed(request.tta or None, tuple(request.scales))
-            answers = await self._gateway.run(
-                request.model, operation, request.images[:], context.time_remaining()
-            )
+            answers = self._run(context, request, Embed(request.tta or None, tuple(request.scales)))
+            del request
             return pb.EmbedResponse(
-                results=[wire.pack_embedding(Embed.record("", *each)) for each in answers]
+                results=[wire.pack_embedding(Embed.record("", *each)) for each in await answers]
             )
 
     async def ScoreMap(self, request: pb.ScoreMapRequest, context: Context) -> pb.ScoreMapResponse:
         async with Reported(context, "ScoreMap"):
             operation = MapScores(request.scale or None, request.top)
-            ((_, outcome),) = await self._gateway.run(
-                request.model, operation, [request.image], context.time_remaining()
-            )
+            answers = self._gateway.run(request.model, operation, [request.image], context.time_remaining())
+            del request
+            ((_, outcome),) = await answers
             if isinstance(outcome, CnnregError):
                 raise outcome
             return wire.pack_score_map(outcome)
@@ -63,11 +75,10 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
         async with Reported(context, "Locate"):
             threshold = request.threshold if request.HasField("threshold") else None
             operation = Locate(tuple(request.scales), Selection(request.top or None, threshold).checked())
-            answers = await self._gateway.run(
-                request.model, operation, request.images[:], context.time_remaining()
-            )
+            answers = self._run(context, request, operation)
+            del request
             return pb.LocateResponse(
-                results=[wire.pack_box_record(Locate.record("", *each)) for each in answers]
+                results=[wire.pack_box_record(Locate.record("", *each)) for each in await answers]
             )
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
@@ -87,7 +98,16 @@ class _Classifier(classifier_pb2_grpc.ClassifierServicer):
 
     async def _classify(self, context: Context, request: pb.ClassifyRequest) -> pb.ClassifyResponse:
         operation = Classify(request.tta or None, tuple(request.scales), request.top or DEFAULT_TOP)
-        answers = await self._gateway.run(
-            request.model, operation, request.images[:], context.time_remaining()
+        answers = self._run(context, request, operation)
+        del request
+        return pb.ClassifyResponse(
+            results=[wire.pack_record(Classify.record("", *each)) for each in await answers]
         )
-        return pb.ClassifyResponse(results=[wire.pack_record(Classify.record("", *each)) for each in answers])
+
+    def _run[Outcome](
+        self,
+        context: Context,
+        request: pb.ClassifyRequest | pb.EmbedRequest | pb.LocateRequest,
+        operation: Operation[Any, Outcome],
+    ) -> Awaitable[list[tuple[ModelInfo, Outcome | CnnregError]]]:
+        return self._gateway.run(request.model, operation, request.images[:], context.time_remaining())

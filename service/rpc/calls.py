@@ -44,6 +44,7 @@ async def in_order[Request, Answer](
             async for request in requests:
                 await room.acquire()
                 started.put_nowait(asyncio.create_task(answer(request)))
+                del request  # or an idle stream would keep it
         finally:
             started.put_nowait(None)
 
