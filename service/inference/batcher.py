@@ -100,7 +100,9 @@ class Batcher[WorkT: Work]:
                 queue = self._queues.setdefault((work.target, work.kind), _Queue())
                 heapq.heappush(queue.heap, (start + work.cost, next(self._arrivals), work))
                 queue.waiting += work.count
-            self._changed.notify()
+            # One of our own threads is about to look anyway, and a second would fight it for the interpreter.
+            if threading.current_thread() not in self._threads:
+                self._changed.notify()
 
     def wake(self) -> None:
         """Try again any work that could reserve nothing."""

@@ -77,6 +77,19 @@ class Results(NamedTuple):
     def failed(cls, errors: dict[int, CnnregError], *, last: bool = False) -> Results:
         return cls(np.zeros(0, np.int64), {}, errors, last)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the arrays as bytes. NumPy's own way took a tenth of a worker's time, for small batches."""
+        arrays = [
+            each if each.dtype.hasobject else (each.shape, each.dtype.str, bytearray(each.data))
+            for each in (self.rows, *self.columns.values())
+        ]
+        return _unpickled_results, (arrays, list(self.columns), self.errors, self.last)
+
+
+def _unpickled_results(arrays: list[Any], names: list[str], *rest: Any) -> Results:
+    rows, *columns = (np.ndarray(*each) if isinstance(each, tuple) else each for each in arrays)
+    return Results(rows, dict(zip(names, columns, strict=True)), *rest)
+
 
 def decoded_pixels(image: Input) -> int:
     """The least that decoding the image holds."""

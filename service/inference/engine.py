@@ -53,6 +53,8 @@ class Observer:
 class _JobWork(Work):
     """The rows of a table whose first column names an image of a job."""
 
+    key = 0  # the reducer's
+
     def __init__(
         self, job: Job, model: str, table: Ints, target: BatchTarget, kind: Any, cost: float
     ) -> None:
@@ -82,7 +84,7 @@ class _NetworkWork(_JobWork):
     def __init__(self, job: Job, views: ViewSet) -> None:
         area = int(views.table[0, HEIGHT] * views.table[0, WIDTH])
         super().__init__(job, views.model, views.table, views.runner, views.outputs, area)
-        self.views = views
+        self.key, self.views = views.key, views
 
 
 class _Part(NamedTuple):
@@ -174,15 +176,15 @@ class Engine:
     def _step(self, batch: dict[_JobWork, slice]) -> None:
         first, started = next(iter(batch)), time.perf_counter()
         stage, run = ("decode", self._decode) if isinstance(first, _DecodeWork) else ("network", self._run)
-        parts = [_Part(work, *work.job.begin(work.table[span])) for work, span in batch.items()]
+        begun = [_Part(work, *work.job.begin(table)) for work, table in _shares(batch)]
         try:
-            if parts := [part for part in parts if len(part.table)]:
+            if parts := [part for part in begun if len(part.table)]:
                 run(parts)
                 size, waited = sum(len(part.table) for part in parts), started - first.queued
                 self._observer.batch(stage, first.model, size, waited, time.perf_counter() - started)
         finally:
-            for work in batch:
-                work.job.end()
+            for part in begun:
+                part.work.job.end()
 
     def _decode(self, parts: list[_Part]) -> None:
         decoder = cast(Decoder, parts[0].work.target)
@@ -210,7 +212,7 @@ class Engine:
             return first.runner.run(_joined(sources), _joined(tables), first.outputs)
 
         def reduce(part: _Part, span: slice, outputs: Sequence[Array]) -> None:
-            job, key = part.work.job, cast(_NetworkWork, part.work).views.key
+            job, key = part.work.job, part.work.key
             # Later stages don't go to the back of their caller's line, as its answers leave in order.
             self._queue(job, job.ran(key, part.table, [output[span] for output in outputs]), Turn())
 
@@ -222,6 +224,19 @@ def graph_file(version: Version, graph: str, files: Files) -> GraphFile:
     integer = manifest.origin.kind == "quantized" or manifest.details.get("import", {}).get("integer", False)
     side = max(manifest.preprocessing.crop_size)
     return GraphFile(files(version, graph), manifest.files[graph].sha256, side, graph == CLASSIFIER, integer)
+
+
+def _shares(batch: dict[_JobWork, slice]) -> Iterator[tuple[_JobWork, Ints]]:
+    """Give one table for each job and key, in the order of its images.
+
+    Each part of a batch costs about as much as a whole one, and pieces would stay apart at every stage.
+    """
+    shares: dict[tuple[Job, int], tuple[_JobWork, list[Ints]]] = {}
+    for work, span in batch.items():
+        shares.setdefault((work.job, work.key), (work, []))[1].append(work.table[span])
+    for work, tables in shares.values():
+        table = _joined(tables)
+        yield work, table[table[:, IMAGE].argsort(kind="stable")] if len(tables) > 1 else table
 
 
 def _attempt[Output](

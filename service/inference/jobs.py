@@ -43,7 +43,7 @@ class Reducer(Protocol):
         """The views of these images' next stage: at least one each."""
 
     def add(self, key: int, views: Ints, outputs: Sequence[Array]) -> None:
-        """Take the outputs of consecutive views of one set."""
+        """Take the outputs of views of one size and key, in the order of their images."""
 
     def undecided(self, rows: Ints) -> Mask:
         """Of images whose stage is over, those that need another."""
@@ -100,7 +100,8 @@ class Job:
         """Start a step. Returns the rows of the table whose images are still wanted, and their sources."""
         with self._lock:
             self._steps += 1
-            table = table[~self._done[table[:, IMAGE]]]
+            if np.count_nonzero(dropped := self._done[table[:, IMAGE]]):
+                table = table[~dropped]
             return table, None if self._sources is None else self._sources[table[:, IMAGE]]
 
     def decoded(self, rows: Ints, sources: Sources) -> list[ViewSet]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cnnreg.service.inference.batches import Mask
 from cnnreg.service.inference.views import CANVAS, CORNER, MIRROR, SIZE, Ints
 
 Reals = NDArray[np.float64]
@@ -36,6 +37,7 @@ class Schedule(NamedTuple):
     scales: Reals  # [.., passes]: what turns a pass's weighted votes into its part of the estimate
     doubts: Reals  # the estimate decides if its lead is more than the threshold times this
     uncast: Reals  # the weight of the votes that remain
+    due: list[Mask]  # for each pass, [.., votes]: those that the next stage casts
 
 
 def order_whole_images(table: Ints, own_scale: int) -> list[int]:
@@ -85,7 +87,9 @@ def schedule(passes: tuple[Votes, ...], checkpoints: tuple[int, ...] = ()) -> Sc
     scales = begun * totals / divisors / (begun @ shares).clip(min=shares.min())[:, None]
     # A mean's error falls with the root of its count, and vanishes as the votes run out.
     doubts = np.where(begun, (totals - cast) / (totals - 1).clip(min=1) / np.sqrt(divisors), UNHEARD_DOUBT)
-    return Schedule(cast, scales, doubts @ shares, (1 - cast / totals) @ shares)
+    done = [np.arange(total) < cast[:, [key]] for key, total in enumerate(totals)]
+    due = [np.diff(each, axis=0, append=True) for each in done]
+    return Schedule(cast, scales, doubts @ shares, (1 - cast / totals) @ shares, due)
 
 
 def _stages(passes: Sequence[Votes]) -> Ints:

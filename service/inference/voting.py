@@ -37,14 +37,15 @@ class LoadedPass:
     def __init__(self, version: Version, each: Pass, network: LoadedGraph, share: float) -> None:
         self.model, self.views, self.network, sample = str(version), each.views, network, each.sample()
         self.runners = network.runners(each.input_sizes())
+        self.crops = each.graph == CLASSIFIER  # or else whole images, which may come in tiles
         self.activation = ACTIVATIONS[version.manifest.activation]
         self.output = "score_map" if each.graph == OFFSET else "logits"
         # Only for crops, since a whole image's tiles are averaged before the softmax.
-        if each.graph == CLASSIFIER and self.activation is softmax and prepared.SOFTMAX in network.outputs:
+        if self.crops and self.activation is softmax and prepared.SOFTMAX in network.outputs:
             self.output, self.activation = prepared.SOFTMAX, lambda probabilities, _: probabilities
         self.detects_unfamiliar = "unfamiliarity" in network.outputs
         self.share, self.votes, self.weight = share, sample.shape[1], share / sample.shape[1]
-        self.one_crop = each.graph == CLASSIFIER and self.votes == 1
+        self.one_crop = self.crops and self.votes == 1
         self.costs = schedules.areas(sample) / np.prod(version.manifest.preprocessing.crop_size)  # in crops
         self.canvas_votes = np.unique(sample[..., CANVAS], axis=1, return_index=True)[1]  # the first on each
 
@@ -118,6 +119,7 @@ class Voting:
         if (protocol := models[0].protocol).stops_early and not most_votes:
             votes = sum((model.votes(len(models)) for model in models), ())
             self.schedule = schedules.schedule(votes, protocol.checkpoints)
+            self._scales = (self.schedule.scales / self._members).astype(np.float32)
             self.threshold = max(model.threshold(len(models)) for model in models)
         tables = [each.views(sizes) for each in self._passes]
         self.canvases = np.concatenate([self._canvases(*each) for each in enumerate(tables)], axis=1)
@@ -132,18 +134,18 @@ class Voting:
         self._tiles: dict[tuple[int, int, int], list[list[Array]]] = {}  # by pass, image and vote
 
     def views(self, rows: Ints) -> Iterator[ViewSet]:
-        stages = self._stage[rows, None]
-        self._stage[rows] += 1
+        stages = self._stage[rows]
+        self._stage[rows] = stages + 1
         for key, (each, table) in enumerate(zip(self._passes, self._tables, strict=True)):
             if self.schedule:
-                cast, votes = self.schedule.cast[:, key], table[0, :, VOTE]
-                images, votes = ((cast[stages] <= votes) & (votes < cast[stages + 1])).nonzero()
+                images, votes = self.schedule.due[key][stages].nonzero()
                 table = table[rows[images], votes]
             else:
                 table = table[rows].reshape(-1, COLUMNS)
             outputs = [each.output if name == "probabilities" else name for name in self._summed]
             outputs += ["unfamiliarity"] * each.detects_unfamiliar
-            for runner, sized in by_size(each.runners, views.split_tiles(table)) if len(table) else ():
+            table = table if each.crops else views.split_tiles(table)
+            for runner, sized in by_size(each.runners, table) if len(table) else ():
                 yield ViewSet(each.model, runner, tuple(outputs), sized, key)
 
     def add(self, key: int, views: Ints, outputs: Sequence[Array]) -> None:
@@ -153,7 +155,7 @@ class Voting:
             *outputs, unfamiliarity = outputs
             plain = views[:, MIRROR] == 0  # a mirror image may be unfamiliar though the image is not
             self._unfamiliarity += np.bincount(views[plain, IMAGE], unfamiliarity[plain, 0] - 1, count)
-        if views[:, TILES].max() > 1:
+        if not each.crops and views[:, TILES].max() > 1:
             views, outputs = self._mean_of_tiles(key, views, outputs)
         if not len(views):
             return
@@ -206,7 +208,7 @@ class Voting:
         sums = self._sums[name]
         if not self.schedule:
             return sums[0].take(rows, axis=0), np.full((1, 1), 1 / self._members, np.float32)
-        scales = (self.schedule.scales[self._stage[rows]] / self._members).astype(np.float32)
+        scales = self._scales.take(self._stage[rows], axis=0)
         if self._apart:
             return np.einsum("piv,ip->iv", sums[:, rows], scales), np.ones((1, 1), np.float32)
         return sums[0].take(rows, axis=0), scales

@@ -1,5 +1,7 @@
 import io
 import itertools
+import pickle
+import random
 import threading
 import weakref
 from queue import SimpleQueue
@@ -12,7 +14,7 @@ from cnnreg import Classifier
 from cnnreg.errors import ConflictError, InputError
 from cnnreg.images import probe
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
-from cnnreg.service.inference.batches import ImageBatch
+from cnnreg.service.inference.batches import ImageBatch, Results
 from cnnreg.service.inference.budget import Caller
 from cnnreg.service.inference.cpu import SMALL_PHOTO_BATCH, CpuBackend, CpuRunner, PillowDecoder
 from cnnreg.service.inference.engine import Engine, Observer
@@ -41,6 +43,35 @@ def test_an_answer_does_not_depend_on_who_shared_its_batches(classifier, toleran
     together = list(classifier.scores(PHOTOS))
     assert [each.views for each in together] == [each.views for each in alone]
     assert probabilities(together) == pytest.approx(probabilities(alone), abs=tolerance)
+
+
+@pytest.mark.parametrize("tta", ["adaptive", "adaptive-dense"])
+def test_stages_that_were_cut_across_batches_give_the_same_answers(registry, monkeypatch, tta):
+    register_tiny(registry)
+    with Engine(CpuBackend(1)) as engine:
+        classifier = Classifier("tiny", registry=registry, engine=engine, tta=tta)
+        alone = [next(classifier.scores([photo])) for photo in PHOTOS]
+        pick = random.Random(0).randint
+        monkeypatch.setattr(CpuRunner, "batch_size", lambda _, waiting, *__: pick(1, waiting))
+        together = list(classifier.scores(PHOTOS * 10))
+    assert max(each.views for each in alone) > 1
+    assert [each.views for each in together] == [each.views for each in alone] * 10
+    assert probabilities(together) == pytest.approx(probabilities(alone * 10), abs=1e-5)
+
+
+def test_results_keep_their_values_through_pickling():
+    columns = {
+        "classes": np.arange(6).reshape(3, 2).T,
+        "scores": np.zeros((2, 0), np.float32),
+        "unfamiliar": np.array([True, False]),
+        "value": np.fromiter([{"a": 1}, (2, 3)], object),
+    }
+    copy = pickle.loads(pickle.dumps(Results(np.array([4, 1]), columns, {2: InputError("bad")}, last=True)))
+    assert (copy.rows.tolist(), copy.last, repr(copy.errors)) == ([4, 1], True, "{2: InputError('bad')}")
+    assert list(copy.columns) == list(columns)
+    for name, column in columns.items():
+        np.testing.assert_array_equal(copy.columns[name], column, strict=True)
+        assert copy.columns[name].flags.writeable
 
 
 def test_each_bad_file_gets_its_own_error_among_good_ones(classifier, tmp_path):
