@@ -77,7 +77,8 @@ class AccessError(CnnregError):
 
 def error_from_status(status: str, message: str, kind: str | None = None) -> CnnregError:
     """Rebuild an error that crossed a process boundary. `kind` chooses among the classes of that status."""
-    classes = [each for each in CnnregError.__subclasses__() if each.status == status] or [CnnregError]
+    known: list[type[CnnregError]] = [CnnregError, *CnnregError.__subclasses__()]
+    classes = [each for each in known if each.status == status] or known
     return next((each for each in classes if each.__name__ == kind), classes[0])(message)
 
 

@@ -54,6 +54,7 @@ def asynchronous(address, **options):
         ("NOT_FOUND", "NewError", NotFoundError),  # from a newer one
         ("NOT_FOUND", "InputError", NotFoundError),
         ("UNIMPLEMENTED", None, CnnregError),
+        ("INTERNAL", "CnnregError", CnnregError),  # not a subclass of the same status, such as NotFiniteError
     ],
 )
 def test_a_client_raises_the_kind_that_the_server_names_within_its_status(
