@@ -25,7 +25,7 @@ from tests.support import register_tiny
 @common.registry_option
 @common.images_option
 @click.option("--only", type=click.Choice(["score", "serve", "client", "cpu"]))
-@click.option("--seconds", default=6.0, help="Of each timing.")
+@click.option("--seconds", default=6.0, help="Of each timing of `score`.")
 def main(registry, images, only, seconds):
     common.exported(registry, MODEL)
     files = [file for file in common.photos(images) if probe(file).plain_jpeg]

@@ -11,7 +11,7 @@ from benchmarks.load import measured_load
 
 MODEL, GPU = "resnet50", "cuda:0"
 REFERENCE_MICROSECONDS = 360  # of an empty handler, on the core that the targets are for
-TURNS = 3
+TURNS, TURN_SECONDS = 7, 2
 # For each protocol: the device process's most microseconds for an image, and `score`'s least images a second.
 TARGETS = {"center": (50, 12_000), "adaptive": (90, 9_000), "ten-crop": (120, 7_000)}
 
@@ -37,7 +37,11 @@ class Baseline:
 
     def beside(self, *load):
         """For each process, its CPU for one call under load, in microseconds of the targets' core."""
-        return np.median([self._microseconds(*load) / self.scale() for _ in range(TURNS)], axis=0)
+        return self.scaled(lambda: self._microseconds(*load))
+
+    def scaled(self, measure):
+        """The median of some times, each against the empty handler's right after it."""
+        return np.median([measure() / self.scale() for _ in range(TURNS)], axis=0)
 
     def close(self):
         self._child.kill()
@@ -45,7 +49,7 @@ class Baseline:
 
     def _microseconds(self, address, model, tta, files, processes):
         calls, used = measured_load(
-            address, model, tta, files, self.seconds / TURNS, lambda: cpu_seconds(*processes)
+            address, model, tta, files, TURN_SECONDS, lambda: cpu_seconds(*processes)
         )
         return 1e6 * used / calls
 

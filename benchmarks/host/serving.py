@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -15,6 +16,7 @@ from benchmarks.host.measuring import (
     MODEL,
     REFERENCE_MICROSECONDS,
     TARGETS,
+    TURN_SECONDS,
     at_most,
     cpu_seconds,
 )
@@ -54,20 +56,20 @@ def on_a_gpu(registry, baseline):
         processes = [*server.children("worker"), *server.children("frontend")]
         for tta, (most, _) in TARGETS.items():
             worker, frontend = baseline.beside(server.address, MODEL, tta, baseline.files, processes)
-            fed = uvloop.run(worker_microseconds(*lone, tta, baseline.files, baseline.seconds))
-            at_most(
-                f"`serve`, `{tta}`: the device's process at a GPU's rate of calls, µs",
-                fed / baseline.scale(),
-                most,
-            )
+            fed = baseline.scaled(partial(worker_microseconds, *lone, tta, baseline.files))
+            at_most(f"`serve`, `{tta}`: the device's process at a GPU's rate of calls, µs", fed, most)
             at_most(f"`serve`, `{tta}`: the device's process at one front end's rate, µs", worker, most)
             at_most(
                 f"`serve`, `{tta}`: the front end ÷ the empty handler", frontend / REFERENCE_MICROSECONDS, 1.4
             )
 
 
-async def worker_microseconds(rendezvous, worker, tta, files, seconds):
+def worker_microseconds(*load):
     """For calls of one image from a front end without gRPC, which sends as many as several real ones."""
+    return uvloop.run(_feed(*load))
+
+
+async def _feed(rendezvous, worker, tta, files):
     gateway, linked, turns = Gateway(), asyncio.Event(), itertools.count()
 
     async def changed():
@@ -79,7 +81,7 @@ async def worker_microseconds(rendezvous, worker, tta, files, seconds):
 
     link = asyncio.create_task(gateway.keep_linked(rendezvous, changed))
     await linked.wait()
-    for duration in (1, seconds):
+    for duration in (1, TURN_SECONDS):
         first, before = next(turns), cpu_seconds(worker)[0]
         await asyncio.gather(*map(caller, [time.perf_counter() + duration] * 256))
     link.cancel()
