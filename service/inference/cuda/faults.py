@@ -8,7 +8,7 @@ from cnnreg.errors import first_line
 from cnnreg.service.inference.backend import DeviceFaultError, OutOfMemoryError
 
 _NO_MEMORY = re.compile(
-    r"out of memory|failed to allocate|alloc_failed|allocation_failed|MemoryAllocation|Available memory of",
+    r"out of memory|failed to allocate|alloc(ation)?[ _]failed|MemoryAllocation|Available memory of",
     re.I,
 )
 
