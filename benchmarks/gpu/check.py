@@ -21,7 +21,7 @@ from benchmarks.gpu.engine import Probe
 from benchmarks.load import closed_loop, grpc_caller, many_callers
 from benchmarks.rates import listed, score_rate
 from cnnreg import Classifier, Client, Registry
-from cnnreg.errors import UnavailableError
+from cnnreg.errors import OverloadedError
 from tests.serving import Server, eventually
 from tests.support import ROOT, cnnreg
 
@@ -76,6 +76,7 @@ def start(registry, images, device):
     began, photo = time.perf_counter(), common.photos(images, 1)
     with Server(registry, "resnet50", device=device) as server, Client(server.address) as client:
         print(server.greeting.strip())
+        assert device == "cpu" or "nvJPEG" in server.greeting, server.log
         print(f"Ready in {time.perf_counter() - began:.1f} s, with {device_memory(server):,} MiB")
         took = common.seconds_of(partial(client.classify, "resnet50", photo, tta="multi-scale"))
         client.classify("resnet50", common.photos(images), tta="multi-scale")
@@ -129,7 +130,7 @@ def swap(registry, images, device):
             graphs = {name: source.file(version, name) for name in version.manifest.files}
             Registry(folder).register("live", version.manifest, graphs)
         cnnreg("alias", "live@prod", "1", *here)
-        with Server(folder, device=device) as server, Client(server.address) as client:
+        with Server(folder, device=device) as server, Client(server.address, patience=0) as client:
 
             def answering():
                 return client.classify("live", files[:1], tta="center")[0].model
@@ -148,7 +149,7 @@ def swap(registry, images, device):
                 print(
                     "On a full GPU:", client.classify("live", files[:1], tta="dense")[0].error or "answered"
                 )
-            except UnavailableError as error:
+            except OverloadedError as error:
                 print("On a full GPU:", error)
             del hog
             assert answering() == "live:2"

@@ -23,7 +23,8 @@ class Probe(Observer):
     def __init__(self, registry, model, device):
         self.engine, self.registry = Engine(open_backend(device), self), Registry(registry)
         self.version, self.batches = self.registry.resolve(model), defaultdict(list)
-        (self.size, self.runner), *_ = self.load(Classify("center")).models[0].passes[0].runners.items()
+        self.loaded = self.load(Classify("center"))  # kept, or the next load would plan everything again
+        (self.size, self.runner), *_ = self.loaded.models[0].passes[0].runners.items()
         self.runner.batch_size(10**6, ())
         for thread in threading.enumerate():
             if thread.name == "planning":

@@ -1,7 +1,7 @@
 """A GPU's answers, slowly.
 
-It has a fault for as long as the file that `FAULT` names exists. The decoders that `CARELESS` names leave
-other pixels than grey where a file's data runs out.
+It has a fault for as long as the file that `FAULT` names exists. As nvJPEG does, its decoder makes up
+pixels where a file's data runs out, unless a run of ones follows. With `CARELESS`, it does so even then.
 """
 
 import os
@@ -23,13 +23,13 @@ def synchronize():
         raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
 
 
-def _decode(file, backend):
+def _decode(file):
     with _lock:
         image = _decoder.decode(file, params=_as_stored)
     if image is None:
         return None
     pixels = np.array(image.cpu())
-    if backend in os.environ.get("CARELESS", ""):
+    if "CARELESS" in os.environ or not file.endswith(b"\xff\0\xff\0\xff\xd9"):
         pixels[(pixels == 128).all(axis=2)] = 255
     return SimpleNamespace(pixels=pixels, __cuda_array_interface__=pixels.__array_interface__)
 

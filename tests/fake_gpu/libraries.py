@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-from itertools import repeat
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,16 +11,16 @@ from cnnreg.images import probe, read_image
 
 
 def replace_decoder(decode):
-    """`decode` takes a file and a back end, and gives an object with a CUDA array interface, or None."""
+    """`decode` takes a file, and gives an object with a CUDA array interface, or None."""
 
-    def open_decoder(_index, _threads, backends, _options):
-        return SimpleNamespace(decode=lambda files, **_: list(map(decode, files, repeat(backends[0]))))
+    def open_decoder(_index, _threads, _backends, _options):
+        return SimpleNamespace(decode=lambda files, **_: list(map(decode, files)))
 
     sys.modules["nvidia.nvimgcodec"] = SimpleNamespace(
         Decoder=open_decoder,
         DecodeParams=dict,
         Backend=str,
-        BackendKind=SimpleNamespace(HW_GPU_ONLY="hardware", GPU_ONLY="cuda", HYBRID_CPU_GPU="hybrid"),
+        BackendKind=SimpleNamespace(HYBRID_CPU_GPU="hybrid"),
     )
 
 
@@ -29,8 +28,8 @@ def skip_decoding():
     """Each file is read once, and known by its length and its last bytes from then on."""
     known = {}
 
-    def decode(file, _backend):
-        if (key := (len(file), file[-3], file[-4])) not in known:
+    def decode(file):
+        if (key := (len(file), file[-40:])) not in known:
             width, height = (header := probe(bytes(file))).stored_size
             try:
                 read_image(header, 1)

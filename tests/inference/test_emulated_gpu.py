@@ -77,17 +77,16 @@ def test_an_ensemble_gives_each_member_its_own_preprocessing(registry, tmp_path)
     assert on_gpu == [pytest.approx(each, abs=0.005) for each in probabilities("cpu")]
 
 
-@pytest.mark.parametrize(("careless", "chosen"), [("hardware", "with CUDA"), ("hardware cuda", "on the CPU")])
-def test_a_decoder_that_would_score_a_cut_file_is_not_used(registry, tmp_path, careless, chosen):
+def test_a_decoder_that_would_score_a_cut_file_is_not_used(registry, tmp_path):
     register_tiny(registry)
-    environment = fake_gpu.environment("emulated", CARELESS=careless)
+    environment = fake_gpu.environment("emulated", CARELESS="1")
     with (
         Server(tmp_path / "registry", device="cuda:0", env=environment) as server,
         Client(server.address) as client,
     ):
         assert "truncated" in client.classify("tiny", dict(files())["cut.jpg"])[0].error
-        assert f"decoding JPEGs {chosen}" in server.greeting
-        assert "not decoding JPEGs in hardware" in server.log
+        assert "decoding JPEGs with Pillow" in server.greeting
+        assert "would not notice a truncated one" in server.log
 
 
 def test_a_worker_counts_its_fallbacks_and_is_replaced_after_a_fault(registry, tmp_path):
@@ -97,7 +96,7 @@ def test_a_worker_counts_its_fallbacks_and_is_replaced_after_a_fault(registry, t
         Server(tmp_path / "registry", "--metrics", "127.0.0.1:0", device="cuda:0", env=environment) as server,
         Client(server.address, patience=0) as client,
     ):
-        assert "decoding JPEGs in hardware" in server.greeting
+        assert "decoding JPEGs with nvJPEG" in server.greeting
         expected, cut = client.classify("tiny", [photos["plain.jpg"], photos["cut.jpg"]])
         assert "truncated" in cut.error
         assert server.metric("cnnreg_decoder_fallbacks_total") == 1

@@ -13,8 +13,9 @@ from cnnreg.service.inference.cuda.decoding import Codecs, JpegDecoder, Uploadin
 from cnnreg.service.inference.cuda.gpu import Gpu
 from cnnreg.service.inference.cuda.network import CudaNetwork
 
-# The most pixels in a JPEG, and how many such the GPU decodes in one call. Larger ones go to Pillow.
-JPEG_BATCHES = ((1_000_000, 256), (16_000_000, 16), (64_000_000, 4))
+# The most pixels in a JPEG, and how many such the GPU decodes in one call. Larger ones go to Pillow,
+# which reads them at reduced size for little more than their Huffman codes cost.
+JPEG_BATCHES = ((1_000_000, 256), (4_000_000, 32))
 
 
 @cache
@@ -33,12 +34,14 @@ class CudaBackend:
     def __init__(self, index: int, cores: int, on_fallback: Callable[[int], None]) -> None:
         self._gpu = gpu = _open_gpu(index)
         self.capacity = Capacity(window=4096, pixels=gpu.card_bytes // 32, queue=2**17)
-        codecs, pillow = Codecs(gpu), [UploadingDecoder(gpu, each) for each in pillow_decoders(Cores(cores))]
+        codecs = Codecs(gpu, cores)
+        pillow = [UploadingDecoder(gpu, each) for each in pillow_decoders(Cores(cores))]
         jpeg = [JpegDecoder(codecs, pillow[-1], on_fallback, *limits) for limits in JPEG_BATCHES]
-        self.decoders: Sequence[Decoder] = [*jpeg, *pillow] if codecs.kind else pillow
+        self.decoders: Sequence[Decoder] = [*jpeg, *pillow] if codecs.usable else pillow
         self.decode_threads = cores + 1 + JpegDecoder.depth
         name = cp.cuda.runtime.getDeviceProperties(index)["name"].decode()
-        self.description = f"cuda:{index} ({name}, decoding JPEGs {codecs.kind or 'on the CPU'})"
+        decoder = "nvJPEG" if codecs.usable else "Pillow"
+        self.description = f"cuda:{index} ({name}, decoding JPEGs with {decoder})"
 
     def limit_memory(self, limit: int | None, make_room: Callable[[], bool]) -> int:
         memory = self._gpu.memory

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -26,7 +27,12 @@ log = logging.getLogger(__name__)
 
 CACHED_COLOUR_TABLES = 64  # of 0.4 MB each
 _KEPT_BYTES = 2**31
-_MISSING_DATA = 128  # the grey that libjpeg paints where a file runs out
+_MOST_THREADS = 16  # of one decoder; each keeps pinned memory for the largest image that it has met
+# With fancy upsampling its pixels are exactly Pillow's. No image is large enough to pass the threshold.
+_OPTIONS = ":fancy_upsampling=1 :hybrid_huffman_threshold=999999999"
+# It replaces a file's end marker. A run of ones is no Huffman code, so a scan that reads on into it fails.
+_GUARDED_END = b"\xff\x00" * 16 + trial.END_MARKER
+_MISSING_DATA = 128  # the grey that is painted where whole restart intervals are missing
 
 
 class UploadingDecoder:
@@ -65,44 +71,30 @@ class UploadingDecoder:
 
 
 class Codecs:
-    """The few nvImageCodec decoders that all threads share. `kind` says what decodes, if anything does."""
+    """The few nvImageCodec decoders that all threads share. They are `usable` if they pass the trial.
+
+    CPU threads read the Huffman codes, and the GPU does the rest. The quicker ways report no cut file, and
+    an H100's hardware decoder then shows an earlier image, perhaps another caller's, in the missing part.
+    """
 
     count = 2
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, cores: int) -> None:
         library = _import_quietly("nvidia.nvimgcodec")
         self._gpu, self._as_stored = gpu, library.DecodeParams(apply_exif_orientation=False)
         self._colours = lru_cache(CACHED_COLOUR_TABLES)(self._upload_colours)
         self._unchanged = gpu.upload(np.array([[1] * 3, [0] * 3], np.float32))
         self._idle: SimpleQueue[Any] = SimpleQueue()
-        runtime, kinds = cp.cuda.runtime, library.BackendKind
+        runtime, backend = cp.cuda.runtime, library.Backend(library.BackendKind.HYBRID_CPU_GPU)
         # Or the driver would unmap the decoded images' memory at every synchronisation.
         pool = runtime.deviceGetDefaultMemPool(gpu.index)
         runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
-
-        def open_decoder(backends: Sequence[Any]) -> Any:
-            # With fancy upsampling its pixels are exactly Pillow's.
-            return library.Decoder(gpu.index, 4, list(map(library.Backend, backends)), ":fancy_upsampling=1")
-
-        def trying(decoder: Any) -> trial.FindWhole:
-            return lambda images: self._decode(decoder, images)[1]
-
-        # Not its CPU_ONLY, which would hide that the GPU doesn't decode.
-        with_cuda = [kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU]
-        choices = {"in hardware": [kinds.HW_GPU_ONLY, *with_cuda], "with CUDA": with_cuda}
-        if not trial.decodes(trying(open_decoder([kinds.HW_GPU_ONLY]))):
-            del choices["in hardware"]
-        self.kind: str | None = None
-        for kind, backends in choices.items():
-            if not trial.decodes(trying(decoder := open_decoder(backends))):
-                log.warning("the GPU can't decode JPEGs %s", kind)
-            elif not trial.notices_cuts(trying(decoder)):
-                log.warning("not decoding JPEGs %s, where a truncated one would go unnoticed", kind)
-            else:
-                self.kind = kind
-                for each in (decoder, *(open_decoder(backends) for _ in range(self.count - 1))):
-                    self._idle.put(each)
-                break
+        threads = min(math.ceil(cores / self.count), _MOST_THREADS)
+        for _ in range(self.count):
+            self._idle.put(decoder := library.Decoder(gpu.index, threads, [backend], _OPTIONS))
+        if fault := trial.fault(lambda images: self._decode(decoder, images)[1]):
+            log.warning("decoding JPEGs on the CPU, which is slow, as the GPU %s", fault)
+        self.usable = not fault
 
     def decode(self, images: ImageBatch) -> tuple[Sources, Mask]:
         """The images, upright and with their colour tables, and which of them are whole."""
@@ -120,9 +112,10 @@ class Codecs:
 
     def _decode(self, decoder: Any, images: ImageBatch) -> tuple[Sources, Mask]:
         """An image isn't whole if it failed, or ends in the grey of missing data."""
+        files = [b"".join((memoryview(file)[:-2], _GUARDED_END)) for file in images.data]
         with self._gpu.using() as stream:
             try:
-                decoded = decoder.decode(images.data, params=self._as_stored, cuda_stream=stream.ptr)
+                decoded = decoder.decode(files, params=self._as_stored, cuda_stream=stream.ptr)
             except RuntimeError:  # Pillow then finds out which file is at fault
                 decoded = [None] * len(images.data)
             sources = _sources(decoded)
@@ -179,7 +172,8 @@ def _sources(images: Sequence[Any]) -> Sources:
 
 
 def _import_quietly(module: str) -> Any:
-    """nvImageCodec prints an error for each of its optional decoders, which we neither install nor use."""
+    """nvImageCodec prints an error for each optional decoder that is absent, and for each damaged file."""
+    os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")
     standard_error = os.dup(2)
     try:
         with Path(os.devnull).open("w") as nowhere:

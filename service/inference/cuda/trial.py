@@ -1,7 +1,7 @@
 """The test that a GPU's JPEG decoder must pass before it is used.
 
 Nothing in a JPEG's header shows that its data was cut short and then given an end marker, and no decoder
-promises what it makes of one. It may leave rows of an earlier image there. So each is tried on such files.
+promises what it makes of one. It may leave rows of an earlier image there. So it is tried on such files.
 """
 
 import io
@@ -15,7 +15,7 @@ from PIL import Image
 from cnnreg.images import probe
 from cnnreg.service.inference.batches import ImageBatch, Mask
 
-# Each side with its options. Above a megapixel, nvJPEG reads the Huffman codes by another method.
+# Each side with its options. Above a megapixel, nvJPEG would read the Huffman codes by another method.
 _SAMPLES: list[tuple[int, dict[str, Any]]] = [
     (256, {}),
     (256, {"subsampling": "4:4:4"}),
@@ -24,23 +24,19 @@ _SAMPLES: list[tuple[int, dict[str, Any]]] = [
     (1040, {}),
 ]
 _KEPT_SHARES = (0.4, 0.9)  # of a cut file's bytes
-_END_MARKER = b"\xff\xd9"
+END_MARKER = b"\xff\xd9"
 
 FindWhole = Callable[[ImageBatch], Mask]  # decodes, and says which images were whole
 
 
-def decodes(find_whole: FindWhole) -> bool:
-    """Whether it takes the commonest kind of JPEG."""
-    return bool(find_whole(_batch(_files()[:1])).all())
-
-
-def notices_cuts(find_whole: FindWhole) -> bool:
-    """Whether it catches every cut file, right after the whole ones have been through its memory."""
+def fault(find_whole: FindWhole) -> str | None:
+    """What the decoder does wrong. Cut files come right after the whole ones have been through its memory."""
     for share in _KEPT_SHARES:
-        find_whole(_batch(_files()))
-        if find_whole(_batch([file[: int(share * len(file))] + _END_MARKER for file in _files()])).any():
-            return False
-    return True
+        if not find_whole(_batch(_files()))[0]:
+            return "can't decode the commonest kind"
+        if find_whole(_batch([file[: int(share * len(file))] + END_MARKER for file in _files()])).any():
+            return "would not notice a truncated one"
+    return None
 
 
 def _batch(files: list[bytes]) -> ImageBatch:
