@@ -11,6 +11,7 @@ from cnnreg.client import connection
 from cnnreg.converters.runtime import GraphError
 from cnnreg.errors import CnnregError, InputError, NotFoundError, UnavailableError, UsageError
 from cnnreg.protos import classifier_pb2_grpc
+from cnnreg.service.inference.scores import NotFiniteError
 from tests.serving import serving
 
 
@@ -54,7 +55,7 @@ def asynchronous(address, **options):
         ("NOT_FOUND", "NewError", NotFoundError),  # from a newer one
         ("NOT_FOUND", "InputError", NotFoundError),
         ("UNIMPLEMENTED", None, CnnregError),
-        ("INTERNAL", "CnnregError", CnnregError),  # not a subclass of the same status, such as NotFiniteError
+        (NotFiniteError.status, "CnnregError", CnnregError),  # and not that subclass, which is loaded
     ],
 )
 def test_a_client_raises_the_kind_that_the_server_names_within_its_status(
