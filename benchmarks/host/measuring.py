@@ -48,9 +48,7 @@ class Baseline:
         self._child.communicate()
 
     def _microseconds(self, address, model, tta, files, processes):
-        calls, used = measured_load(
-            address, model, tta, files, TURN_SECONDS, lambda: cpu_seconds(*processes)
-        )
+        calls, used = measured_load(address, model, tta, files, TURN_SECONDS, lambda: cpu_seconds(*processes))
         return 1e6 * used / calls
 
 

@@ -29,7 +29,7 @@ def skip_decoding():
     known = {}
 
     def decode(file):
-        if (key := (len(file), file[-40:])) not in known:
+        if (key := (len(file), file[-37], file[-38])) not in known:
             width, height = (header := probe(bytes(file))).stored_size
             try:
                 read_image(header, 1)
