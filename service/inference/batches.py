@@ -18,7 +18,7 @@ Mask = NDArray[np.bool_]
 
 # The columns of a batch's headers. Sizes are the upright image's, and DECODED is the least memory that
 # Pillow takes to decode the file, counted in pixels of PIXEL_BYTES.
-HEIGHT, WIDTH, DECODED, ORIENTATION, KIND = range(5)
+HEIGHT, WIDTH, DECODED, ORIENTATION, KIND, SCAN_START = range(6)
 PIXEL_BYTES = 4
 # The kinds: JPEGs that any decoder reads right, other files, upright RGB pixels, and a graph's own input.
 JPEG, GREY_JPEG, FILE, PIXELS, TENSOR = range(5)
@@ -109,10 +109,10 @@ def _describe(image: Input) -> tuple[Any, tuple[int, ...], bytes | None]:
     if isinstance(image, Header):
         plain = image.plain_jpeg and len(image.profile or b"") <= _LARGEST_USUAL_PROFILE
         kind = FILE if not plain else GREY_JPEG if image.grey else JPEG
-        header = (image.height, image.width, decoded_pixels(image), image.orientation, kind)
+        header = (image.height, image.width, decoded_pixels(image), image.orientation, kind, image.scan_start)
         return image.data, header, image.profile if plain else None
     if isinstance(image, Tensor):
         pixels = max(1, image.values.size // 3)
-        return image.values, (1, pixels, pixels, 1, TENSOR), None
+        return image.values, (1, pixels, pixels, 1, TENSOR, 0), None
     height, width, _ = image.shape
-    return image, (height, width, height * width, 1, PIXELS), None
+    return image, (height, width, height * width, 1, PIXELS, 0), None

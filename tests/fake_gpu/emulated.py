@@ -29,7 +29,8 @@ def _decode(file):
     if image is None:
         return None
     pixels = np.array(image.cpu())
-    if "CARELESS" in os.environ or not bytes(file).endswith(b"\xff\0\xff\0\xff\xd9"):
+    scans = bytes(file).partition(b"\xff\xda")[2].partition(b"\xff\xd9")[0]
+    if "CARELESS" in os.environ or not scans.endswith(b"\xff\0" * 2):
         pixels[(pixels == 128).all(axis=2)] = 255
     return SimpleNamespace(pixels=pixels, __cuda_array_interface__=pixels.__array_interface__)
 

@@ -20,6 +20,7 @@ def files():
     jpeg = encode(photo, "JPEG")
     yield "plain.jpg", jpeg
     yield "cut.jpg", jpeg[:-200] + b"\xff\xd9"
+    yield "cut-then-more.jpg", jpeg[:-200] + b"\xff\xd9" + jpeg
     yield "progressive.jpg", encode(photo, "JPEG", progressive=True)
     yield "grey.jpg", encode(photo.convert("L"), "JPEG")
     yield "cmyk.jpg", encode(photo.convert("CMYK"), "JPEG")

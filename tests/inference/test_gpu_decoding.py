@@ -71,6 +71,7 @@ def test_a_jpeg_that_was_cut_and_closed_shows_nothing_of_an_earlier_one(pixels_o
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 100, (40, 40, 3), dtype=np.uint8))
     whole = encode(noise.resize((400, 400)).convert(mode), "JPEG", **options)
     cut = [whole[: int(share * len(whole))] + b"\xff\xd9" for share in np.linspace(0.1, 0.98, 30)]
+    cut += [cut[9] + whole, cut[9][:-2] + whole, cut[9][:-2] + bytes(200) + b"\xff\xd9"]
     assert Image.open(io.BytesIO(cut[0])).size == (400, 400)
     pixels_on("gpu", [encode(Image.new("RGB", (400, 400), "white"), "JPEG")] * 256)
     assert gaps(pixels_on, cut).round(1).tolist() == pytest.approx([0] * len(cut), abs=1.5)

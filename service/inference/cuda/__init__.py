@@ -1,1 +1,1 @@
-"""The NVIDIA back end. `colour`, `faults`, `layout` and `trial` import no CUDA library."""
+"""The NVIDIA back end. `colour`, `faults`, `guarding`, `layout` and `trial` import no CUDA library."""

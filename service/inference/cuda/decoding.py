@@ -4,12 +4,12 @@ import importlib
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
-from itertools import accumulate, pairwise
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy as cp
 import numpy as np
@@ -22,6 +22,7 @@ from cnnreg.service.inference.cpu import PillowDecoder
 from cnnreg.service.inference.cuda import layout, trial
 from cnnreg.service.inference.cuda.colour import colour_table
 from cnnreg.service.inference.cuda.gpu import Gpu
+from cnnreg.service.inference.cuda.guarding import guarded
 from cnnreg.service.inference.views import AS_STORED, DEFERRED, Ints, Size
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,6 @@ _KEPT_BYTES = 2**31
 _MOST_THREADS = 16  # of one decoder; each keeps pinned memory for the largest image that it has met
 # With fancy upsampling its pixels are exactly Pillow's. No image is large enough to pass the threshold.
 _OPTIONS = ":fancy_upsampling=1 :hybrid_huffman_threshold=999999999"
-# It replaces a file's end marker. A run of ones is no Huffman code, so a scan that reads on into it fails.
-_GUARDED_END = np.frombuffer(b"\xff\x00" * 16 + trial.END_MARKER, np.uint8)
 _STAGING_BYTES = 2**27  # for a batch's files; in fresh memory, page faults cost four times the copy
 _MISSING_DATA = 128  # the grey that is painted where whole restart intervals are missing
 
@@ -72,19 +71,6 @@ class UploadingDecoder:
         return sources, errors
 
 
-class _Codec(NamedTuple):
-    decoder: Any
-    staging: Pixels
-
-    def guarded(self, files: Sequence[bytes | Pixels]) -> list[Pixels]:
-        """Copies of the files with a guarded end, which last until the next call."""
-        bodies = [np.frombuffer(file, np.uint8)[: -len(trial.END_MARKER)] for file in files]
-        ends = list(accumulate(len(body) + len(_GUARDED_END) for body in bodies))
-        room = self.staging[: ends[-1]] if ends[-1] <= len(self.staging) else None
-        joined = np.concatenate([part for body in bodies for part in (body, _GUARDED_END)], out=room)
-        return [joined[start:end] for start, end in pairwise([0, *ends])]
-
-
 class Codecs:
     """The few nvImageCodec decoders that all threads share. They are `usable` if they pass the trial.
 
@@ -93,47 +79,47 @@ class Codecs:
     """
 
     count = 2
+    depth = count + 1  # one more batch is made ready meanwhile
 
     def __init__(self, gpu: Gpu, cores: int) -> None:
         library = _import_quietly("nvidia.nvimgcodec")
         self._gpu, self._as_stored = gpu, library.DecodeParams(apply_exif_orientation=False)
         self._colours = lru_cache(CACHED_COLOUR_TABLES)(self._upload_colours)
         self._unchanged = gpu.upload(np.array([[1] * 3, [0] * 3], np.float32))
-        self._idle: SimpleQueue[_Codec] = SimpleQueue()
+        self._decoders, self._staging = SimpleQueue[Any](), SimpleQueue[Pixels]()
         runtime, backend = cp.cuda.runtime, library.Backend(library.BackendKind.HYBRID_CPU_GPU)
         # Or the driver would unmap the decoded images' memory at every synchronisation.
         pool = runtime.deviceGetDefaultMemPool(gpu.index)
         runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
         threads = min(math.ceil(cores / self.count), _MOST_THREADS)
+        for _ in range(self.depth):
+            self._staging.put(np.empty(_STAGING_BYTES, np.uint8))
         for _ in range(self.count):
-            decoder = library.Decoder(gpu.index, threads, [backend], _OPTIONS)
-            self._idle.put(codec := _Codec(decoder, np.empty(_STAGING_BYTES, np.uint8)))
-        if fault := trial.fault(lambda images: self._decode(codec, images)[1]):
-            log.warning("decoding JPEGs on the CPU, which is slow, as the GPU %s", fault)
+            self._decoders.put(library.Decoder(gpu.index, threads, [backend], _OPTIONS))
+        if fault := trial.fault(lambda images: self.decode(images)[1]):
+            log.warning("decoding JPEGs with Pillow, which is slower, as nvJPEG %s", fault)
         self.usable = not fault
 
     def decode(self, images: ImageBatch) -> tuple[Sources, Mask]:
         """The images, upright and with their colour tables, and which of them are whole."""
-        codec = self._idle.get()
-        try:
-            sources, whole = self._decode(codec, images)
-        finally:
-            self._idle.put(codec)
+        with _borrowed(self._staging) as room:
+            files, protected = guarded(images, room)
+            with _borrowed(self._decoders) as decoder:
+                sources, whole = self._decode(decoder, files)
         rasters, kinds = sources["raster"], images.headers[:, batches.KIND].tolist()
         rasters[:] = layout.upright(rasters, images.headers[:, batches.ORIENTATION])
         for place, profile in enumerate(images.profiles):
             if profile and (table := self._colours(profile, kinds[place])) is not None:
                 rasters[place, layout.COLOURS], sources["colours"][place] = table.data.ptr, table
-        return sources, whole & (rasters[:, layout.SIZE] == images.sizes).all(axis=1)
+        return sources, whole & protected & (rasters[:, layout.SIZE] == images.sizes).all(axis=1)
 
-    def _decode(self, codec: _Codec, images: ImageBatch) -> tuple[Sources, Mask]:
+    def _decode(self, decoder: Any, files: list[Pixels]) -> tuple[Sources, Mask]:
         """An image isn't whole if it failed, or ends in the grey of missing data."""
-        files = codec.guarded(images.data)
         with self._gpu.using() as stream:
             try:
-                decoded = codec.decoder.decode(files, params=self._as_stored, cuda_stream=stream.ptr)
+                decoded = decoder.decode(files, params=self._as_stored, cuda_stream=stream.ptr)
             except RuntimeError:  # Pillow then finds out which file is at fault
-                decoded = [None] * len(images.data)
+                decoded = [None] * len(files)
             sources = _sources(decoded)
             whole: Mask = sources["raster"][:, layout.ADDRESS] != 0
             rasters = sources["raster"][whole]
@@ -149,7 +135,7 @@ class Codecs:
 
 
 class JpegDecoder:
-    depth, full_size = Codecs.count, True
+    depth, full_size = Codecs.depth, True
 
     def __init__(
         self,
@@ -177,6 +163,15 @@ class JpegDecoder:
         self._on_fallback(len(failed))
         sources[failed], errors = self._fallback.decode(images.take(failed), canvases[failed])
         return sources, {int(failed[place]): error for place, error in errors.items()}
+
+
+@contextmanager
+def _borrowed[Item](pool: SimpleQueue[Item]) -> Iterator[Item]:
+    item = pool.get()
+    try:
+        yield item
+    finally:
+        pool.put(item)
 
 
 def _sources(images: Sequence[Any]) -> Sources:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from cnnreg.images import probe
 from cnnreg.service.inference.batches import ImageBatch, Mask
+from cnnreg.service.inference.cuda.guarding import END_MARKER
 
 # Each side with its options. Above a megapixel, nvJPEG would read the Huffman codes by another method.
 _SAMPLES: list[tuple[int, dict[str, Any]]] = [
@@ -24,16 +25,15 @@ _SAMPLES: list[tuple[int, dict[str, Any]]] = [
     (1040, {}),
 ]
 _KEPT_SHARES = (0.4, 0.9)  # of a cut file's bytes
-END_MARKER = b"\xff\xd9"
 
 FindWhole = Callable[[ImageBatch], Mask]  # decodes, and says which images were whole
 
 
 def fault(find_whole: FindWhole) -> str | None:
-    """What the decoder does wrong. Cut files come right after the whole ones have been through its memory."""
+    """What the decoder does wrong, if anything."""
+    if not find_whole(_batch(_files()))[0]:
+        return "can't decode the commonest kind"
     for share in _KEPT_SHARES:
-        if not find_whole(_batch(_files()))[0]:
-            return "can't decode the commonest kind"
         if find_whole(_batch([file[: int(share * len(file))] + END_MARKER for file in _files()])).any():
             return "would not notice a truncated one"
     return None
