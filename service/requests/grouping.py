@@ -58,8 +58,8 @@ class Grouper[Call]:
             self._release()
 
     def _saturated(self, waited: float) -> bool:
-        worked = time.process_time() - self._began_cpu
-        return worked > SATURATED_SHARE * waited and waited < self._expected * SATURATED_HOLD_SECONDS
+        longest = min(self._expected, MAX_GROUP) * SATURATED_HOLD_SECONDS
+        return waited < longest and time.process_time() - self._began_cpu > SATURATED_SHARE * waited
 
     def _release(self) -> None:
         if self._timer:

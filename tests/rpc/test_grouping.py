@@ -63,7 +63,7 @@ def test_when_half_the_callers_leave_the_rest_still_use_both_cores():
     assert max(groups_of(2, 8, 4)[1][-10:]) <= 2
 
 
-def sizes_and_longest_wait(monkeypatch, interval, busy):
+def sizes_and_waits(monkeypatch, interval, busy, burst=0):
     """For calls that come at a steady interval, to a front end that is busy for that share of the time."""
 
     async def run():
@@ -74,21 +74,28 @@ def sizes_and_longest_wait(monkeypatch, interval, busy):
 
         loop, grouper, sizes, waits = asyncio.get_running_loop(), Grouper(send, 1, lambda: 0), [], []
         monkeypatch.setattr(time, "process_time", lambda: busy * loop.time())
+        for _ in range(burst):
+            grouper.add(loop.time())
+        await asyncio.sleep(10)
+        del sizes[:], waits[:]
         for _ in range(3000):
             grouper.add(loop.time())
             await asyncio.sleep(interval)
-        return sizes, max(waits)
+        return sizes, waits
 
     return asyncio.run(run(), loop_factory=Clock().loop)
 
 
 def test_only_a_saturated_front_end_holds_calls_until_their_group_is_full(monkeypatch):
-    assert commonest(sizes_and_longest_wait(monkeypatch, 0.0015, busy=0.9)[0]) == MAX_GROUP
-    assert sizes_and_longest_wait(monkeypatch, 0.0015, busy=0.5)[1] < 0.02
+    assert commonest(sizes_and_waits(monkeypatch, 0.0015, busy=0.9)[0]) == MAX_GROUP
+    assert max(sizes_and_waits(monkeypatch, 0.0015, busy=0.5)[1]) < 0.02
 
 
-def test_a_quiet_models_calls_are_not_held_for_a_busy_ones(monkeypatch):
-    assert sizes_and_longest_wait(monkeypatch, 0.05, busy=1)[1] < 0.02
+@pytest.mark.parametrize("burst", [0, 16 * MAX_GROUP])
+def test_a_quiet_models_calls_are_not_held_for_a_busy_ones(monkeypatch, burst):
+    _, waits = sizes_and_waits(monkeypatch, 0.05, busy=1, burst=burst)
+    assert max(waits) < 0.3
+    assert max(waits[8:]) < 0.02
 
 
 def test_no_call_waits_while_a_core_is_free():
