@@ -17,7 +17,8 @@ Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 # The columns of a batch's headers. Sizes are the upright image's, and DECODED is the least memory that
-# Pillow takes to decode the file, counted in pixels of PIXEL_BYTES.
+# Pillow takes to decode the file, counted in pixels of PIXEL_BYTES. SCAN_START is zero unless the file is a
+# JPEG in one scan.
 HEIGHT, WIDTH, DECODED, ORIENTATION, KIND, SCAN_START = range(6)
 PIXEL_BYTES = 4
 # The kinds: JPEGs that any decoder reads right, other files, upright RGB pixels, and a graph's own input.
@@ -109,7 +110,8 @@ def _describe(image: Input) -> tuple[Any, tuple[int, ...], bytes | None]:
     if isinstance(image, Header):
         plain = image.plain_jpeg and len(image.profile or b"") <= _LARGEST_USUAL_PROFILE
         kind = FILE if not plain else GREY_JPEG if image.grey else JPEG
-        header = (image.height, image.width, decoded_pixels(image), image.orientation, kind, image.scan_start)
+        scan_start = image.scan_start * image.single_scan
+        header = (image.height, image.width, decoded_pixels(image), image.orientation, kind, scan_start)
         return image.data, header, image.profile if plain else None
     if isinstance(image, Tensor):
         pixels = max(1, image.values.size // 3)

@@ -1,6 +1,7 @@
 """The pixels that a GPU gives the network, against those that Pillow gives it on a CPU."""
 
 import io
+import re
 
 import numpy as np
 import onnx
@@ -72,6 +73,9 @@ def test_a_jpeg_that_was_cut_and_closed_shows_nothing_of_an_earlier_one(pixels_o
     whole = encode(noise.resize((400, 400)).convert(mode), "JPEG", **options)
     cut = [whole[: int(share * len(whole))] + b"\xff\xd9" for share in np.linspace(0.1, 0.98, 30)]
     cut += [cut[9] + whole, cut[9][:-2] + whole, cut[9][:-2] + bytes(200) + b"\xff\xd9"]
+    # At the edges of restart intervals and of scans, and inside a stuffed byte.
+    edges = [found.start() for found in re.finditer(rb"\xff[\0\xd0-\xd7\xda]", whole)][-8:]
+    cut += [whole[: edge + more] + b"\xff\xd9" for edge in edges for more in range(3)]
     assert Image.open(io.BytesIO(cut[0])).size == (400, 400)
     pixels_on("gpu", [encode(Image.new("RGB", (400, 400), "white"), "JPEG")] * 256)
     assert gaps(pixels_on, cut).round(1).tolist() == pytest.approx([0] * len(cut), abs=1.5)

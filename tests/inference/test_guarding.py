@@ -21,7 +21,7 @@ def guard(files, room=2**20):
 @pytest.mark.parametrize("room", [2**20, 100])
 def test_whole_files_are_protected_and_keep_their_pixels(tmp_path, room):
     thumbnail = {"comment": encode(picture(8, 8), "JPEG")}  # as in EXIF, its markers come before the scan
-    kinds = [{}, {"progressive": True}, {"restart_marker_rows": 1}, thumbnail]
+    kinds = [{}, {"subsampling": 0}, {"restart_marker_rows": 1}, thumbnail]
     files = [encode(PHOTO, "JPEG", **options) for options in kinds]
     copies, protected = guard(files, room)
     assert protected.all()
@@ -35,4 +35,5 @@ def test_whole_files_are_protected_and_keep_their_pixels(tmp_path, room):
 
 def test_a_marker_that_would_end_the_scan_before_the_guard_is_noticed():
     files = [CUT + END_MARKER, CUT + PLAIN, CUT + END_MARKER + b"trailer" + END_MARKER, CUT + END_MARKER * 2]
-    assert guard(files)[1].tolist() == [True, False, False, False]
+    files += [PLAIN[: PLAIN.rindex(b"\xff\0") + 1] + END_MARKER, CUT + PLAIN[PLAIN.index(b"\xff\xc4") :]]
+    assert guard(files)[1].tolist() == [True] + [False] * 5

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 CACHED_COLOUR_TABLES = 64  # of 0.4 MB each
 _KEPT_BYTES = 2**31
-_MOST_THREADS = 16  # of one decoder; each keeps pinned memory for the largest image that it has met
+_MOST_THREADS = 16  # of one decoder; each keeps two pinned buffers the size of its largest image
 # With fancy upsampling its pixels are exactly Pillow's. No image is large enough to pass the threshold.
 _OPTIONS = ":fancy_upsampling=1 :hybrid_huffman_threshold=999999999"
 _STAGING_BYTES = 2**27  # for a batch's files; in fresh memory, page faults cost four times the copy
@@ -149,7 +149,9 @@ class JpegDecoder:
         self._most_pixels, self._capacity = pixels, capacity
 
     def accepts(self, images: ImageBatch, pixels: Ints) -> Mask:
-        return (images.headers[:, batches.KIND] <= batches.GREY_JPEG) & (images.areas <= self._most_pixels)
+        """Only files in one scan: no guard can show that a whole scan is missing."""
+        kinds, scans = images.headers[:, batches.KIND], images.headers[:, batches.SCAN_START]
+        return (kinds <= batches.GREY_JPEG) & (scans > 0) & (images.areas <= self._most_pixels)
 
     def batch_size(self, waiting: int, running: Sequence[int], together: int = 1) -> int:
         return min(waiting, self._capacity)

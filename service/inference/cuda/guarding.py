@@ -7,27 +7,28 @@ from cnnreg.service.inference.batches import SCAN_START, ImageBatch, Mask, Pixel
 END_MARKER = b"\xff\xd9"
 # It replaces a file's end marker. A run of ones is no Huffman code, so a scan that reads on into it fails.
 _GUARDED_END = np.frombuffer(b"\xff\x00" * 16 + END_MARKER, np.uint8)
-# Padding, restarts, and what a progressive file has between its scans: tables, intervals and scan headers.
-_WITHIN_SCANS = bytes([0xFF, *range(0xD0, 0xD8), 0xC4, 0xDD, 0xDA])
+_RESTARTS = bytes(range(0xD0, 0xD8))
 
 
 def guarded(images: ImageBatch, room: Pixels) -> tuple[list[Pixels], Mask]:
     """Copy the files into `room` if they fit, each with a guard at its end, and say which the guard protects.
 
-    It protects none whose scans another marker could end first, as when a second file follows a cut one.
+    It protects none whose scan another marker could end first, as when a second file follows a cut one.
     """
     size = sum(map(len, images.data)) + len(images.data) * len(_GUARDED_END)
     room, copies, protected = room if size <= len(room) else np.empty(size, np.uint8), [], []
     for file, start in zip(images.data, images.headers[:, SCAN_START].tolist(), strict=True):
-        body = np.frombuffer(file, np.uint8)[: -len(END_MARKER)]
+        content = np.frombuffer(file, np.uint8)
+        body = content[: -len(END_MARKER)]
         end = len(body) + len(_GUARDED_END)
         copies.append(np.concatenate([body, _GUARDED_END], out=room[:end]))
-        protected.append(not _markers(body[start:]).translate(None, _WITHIN_SCANS))
+        # With the end marker's first byte, which shows a cut right after a 0xFF.
+        protected.append(not _markers(content[start:-1]).translate(None, _RESTARTS))
         room = room[end:]
     return copies, np.array(protected)
 
 
-def _markers(scans: Pixels) -> bytes:
+def _markers(scan: Pixels) -> bytes:
     """Each marker's second byte. In a scan's own data, a zero follows every 0xFF."""
-    found = (scans[:-1] == 0xFF) & (scans[1:] != 0)
-    return scans[1:][found].tobytes() if found.any() else b""
+    found = (scan[:-1] == 0xFF) & (scan[1:] != 0)
+    return scan[1:][found].tobytes() if found.any() else b""
