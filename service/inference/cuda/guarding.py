@@ -1,34 +1,44 @@
 """Getting nvJPEG to refuse a JPEG whose data runs out, where it would otherwise make up the rest."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from cnnreg.service.inference.batches import SCAN_START, ImageBatch, Mask, Pixels
+from cnnreg.service.inference.views import Ints
 
 END_MARKER = b"\xff\xd9"
 # It replaces a file's end marker. A run of ones is no Huffman code, so a scan that reads on into it fails.
-_GUARDED_END = np.frombuffer(b"\xff\x00" * 16 + END_MARKER, np.uint8)
+_GUARDED_END = b"\xff\x00" * 16 + END_MARKER
 _RESTARTS = bytes(range(0xD0, 0xD8))
 
 
 def guarded(images: ImageBatch, room: Pixels) -> tuple[list[Pixels], Mask]:
-    """Copy the files into `room` if they fit, each with a guard at its end, and say which the guard protects.
+    """Copy the files, each with a guard at its end, and say which of them the guard protects.
 
-    It protects none whose scan another marker could end first, as when a second file follows a cut one.
+    It works in `room` if that is twice their size, since page faults would cost several times the work.
     """
-    size = sum(map(len, images.data)) + len(images.data) * len(_GUARDED_END)
-    room, copies, protected = room if size <= len(room) else np.empty(size, np.uint8), [], []
-    for file, start in zip(images.data, images.headers[:, SCAN_START].tolist(), strict=True):
-        content = np.frombuffer(file, np.uint8)
-        body = content[: -len(END_MARKER)]
-        end = len(body) + len(_GUARDED_END)
-        copies.append(np.concatenate([body, _GUARDED_END], out=room[:end]))
-        # With the end marker's first byte, which shows a cut right after a 0xFF.
-        protected.append(not _markers(content[start:-1]).translate(None, _RESTARTS))
-        room = room[end:]
-    return copies, np.array(protected)
+    bodies = [memoryview(file)[: -len(END_MARKER)] for file in images.data]
+    bounds = np.cumsum([0, *(len(body) + len(_GUARDED_END) for body in bodies)])
+    size = 2 * bounds[-1]
+    joined, spare = (room[:size] if size <= len(room) else np.empty(size, np.uint8)).reshape(2, -1)
+    copies = [joined[start:end] for start, end in pairwise(bounds.tolist())]
+    for copy, body in zip(copies, bodies, strict=True):
+        copy.data[: len(body)], copy.data[len(body) :] = body, _GUARDED_END
+    scans = np.column_stack([bounds[:-1] + images.headers[:, SCAN_START], bounds[1:] - len(END_MARKER)])
+    return copies, _uninterrupted(joined, scans, spare.view(bool))
 
 
-def _markers(scan: Pixels) -> bytes:
-    """Each marker's second byte. In a scan's own data, a zero follows every 0xFF."""
-    found = (scan[:-1] == 0xFF) & (scan[1:] != 0)
-    return scan[1:][found].tobytes() if found.any() else b""
+def _uninterrupted(content: Pixels, scans: Ints, spare: Mask) -> Mask:
+    """Of scans, each a start and an end, those with no marker that would stop the decoder before the guard.
+
+    A second file may follow a cut one, for example. In a scan's own data, a zero follows every 0xFF.
+    """
+    # All files at once, or threads would fight for the interpreter.
+    markers, codes = np.equal(content[:-1], 0xFF, out=spare[:-1]), content[1:]
+    np.logical_and(markers, codes.view(bool), out=markers)
+    plain: Mask = ~np.logical_or.reduceat(markers, scans.ravel())[::2]
+    for place in np.flatnonzero(~plain):
+        scan = slice(*scans[place])
+        plain[place] = not codes[scan][markers[scan]].tobytes().translate(None, _RESTARTS)
+    return plain
