@@ -33,7 +33,7 @@ _MOST_THREADS = 16  # of one decoder; each keeps two pinned buffers the size of 
 # With fancy upsampling its pixels are exactly Pillow's. No image is large enough to pass the threshold.
 _OPTIONS = ":fancy_upsampling=1 :hybrid_huffman_threshold=999999999"
 _STAGING_BYTES = 2**27  # in which a batch is made ready
-_MISSING_DATA = 128  # the grey that is painted where whole restart intervals are missing
+_MISSING_DATA = 128  # the grey that nvJPEG may paint where whole restart intervals are missing
 
 
 class UploadingDecoder:
