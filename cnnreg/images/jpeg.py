@@ -22,7 +22,7 @@ _SKIPPED = frozenset(range(0xC0, 0xFF)) - _FRAMES - _WITHOUT_LENGTH - {_SOS, _AP
 _MOST_SEGMENTS = 50_000
 
 _EXIF, _XMP, _ICC = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"ICC_PROFILE\0"
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _SEGMENT = struct.Struct(">BBH").unpack_from  # 0xFF, the marker, the length
@@ -84,7 +84,7 @@ def read_header(data: bytes) -> Header:
         raise truncated("JPEG") from None
 
     width, height, components = _frame_size(frame)
-    closed = data[-2:] == _END_OF_IMAGE and at < len(data)
+    closed = data[-2:] == END_OF_IMAGE and at < len(data)
     single_scan = coding not in _PROGRESSIVE_FRAMES and length == 6 + 2 * components
     if not closed and len(data) - at < width * height // _MOST_PIXELS_A_BYTE:
         raise truncated("JPEG")
@@ -166,14 +166,14 @@ def decode(header: Header, reduction: int) -> Image.Image:
     A whole picture needs no end marker: cameras lose it, and phones put metadata or a video in its place.
     """
     data = header.data
-    if data.endswith(_END_OF_IMAGE):
+    if data.endswith(END_OF_IMAGE):
         with suppress(ValueError):  # that marker may close a trailer, in which libjpeg met other markers
             return _decode_closed(header, data, reduction)
     end = _end_of_scans(header)
-    if data.startswith(_END_OF_IMAGE, end):
+    if data.startswith(END_OF_IMAGE, end):
         return _decode_closed(header, data[: end + 2], reduction)
     scans = data[: min(end, len(data[:end].rstrip(b"\0")) + _ZEROS_KEPT)].rstrip(b"\xff")
-    image = _decompress(header, scans + _END_OF_IMAGE, reduction)
+    image = _decompress(header, scans + END_OF_IMAGE, reduction)
     if _reads_on(header, scans, image, reduction):
         raise truncated("JPEG")
     return image
@@ -185,7 +185,7 @@ def _decode_closed(header: Header, data: bytes, reduction: int) -> Image.Image:
     corner = image.getpixel((-1, -1))
     if _MIDDLE_GREY.issuperset(corner if isinstance(corner, tuple) else [corner]):
         scan, least = data[: _end_of_scan(data, header.scan_start)], 8 if header.reducible else 1
-        if _reads_on(header, scan, _decompress(header, scan + _END_OF_IMAGE, least), least):
+        if _reads_on(header, scan, _decompress(header, scan + END_OF_IMAGE, least), least):
             raise InputError("the JPEG file is truncated or corrupt: part of the picture is missing")
     return image
 
@@ -200,7 +200,7 @@ def _decompress(header: Header, data: bytes, reduction: int) -> Image.Image:
 
 def _reads_on(header: Header, scans: bytes, image: Image.Image, reduction: int) -> bool:
     """Whether the last scan is cut. A whole one ignores bytes after it; a cut one reads them as picture."""
-    return image != _decompress(header, scans + _FILLER + _END_OF_IMAGE, reduction)
+    return image != _decompress(header, scans + _FILLER + END_OF_IMAGE, reduction)
 
 
 def _end_of_scan(data: bytes, start: int) -> int:
@@ -215,7 +215,7 @@ def _end_of_scans(header: Header) -> int:
         return _end_of_scan(data, at)
     at, finished = data.rfind(_START_OF_SCAN, 0, at), set[tuple[int, int]]()  # components' coefficients
     with suppress(struct.error, ValueError):
-        while len(finished) < 64 * header.components and not data.startswith(_END_OF_IMAGE, at):
+        while len(finished) < 64 * header.components and not data.startswith(END_OF_IMAGE, at):
             _, marker, length = _SEGMENT(data, at)
             if marker == _SOS:
                 _, *components, first, last, bits = data[at + 4 : at + 2 + length]

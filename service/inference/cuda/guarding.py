@@ -4,12 +4,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from cnnreg.images.jpeg import END_OF_IMAGE
 from cnnreg.service.inference.batches import SCAN_START, ImageBatch, Mask, Pixels
 from cnnreg.service.inference.views import Ints
 
-END_MARKER = b"\xff\xd9"
 # It replaces a file's end marker. A run of ones is no Huffman code, so a scan that reads on into it fails.
-_GUARDED_END = b"\xff\x00" * 16 + END_MARKER
+_GUARDED_END = b"\xff\x00" * 16 + END_OF_IMAGE
 _RESTARTS = bytes(range(0xD0, 0xD8))
 
 
@@ -18,14 +18,14 @@ def guarded(images: ImageBatch, room: Pixels) -> tuple[list[Pixels], Mask]:
 
     It works in `room` if that is twice their size, since page faults would cost several times the work.
     """
-    bodies = [memoryview(file)[: -len(END_MARKER)] for file in images.data]
+    bodies = [memoryview(file)[: -len(END_OF_IMAGE)] for file in images.data]
     bounds = np.cumsum([0, *(len(body) + len(_GUARDED_END) for body in bodies)])
     size = 2 * bounds[-1]
     joined, spare = (room[:size] if size <= len(room) else np.empty(size, np.uint8)).reshape(2, -1)
     copies = [joined[start:end] for start, end in pairwise(bounds.tolist())]
     for copy, body in zip(copies, bodies, strict=True):
         copy.data[: len(body)], copy.data[len(body) :] = body, _GUARDED_END
-    scans = np.column_stack([bounds[:-1] + images.headers[:, SCAN_START], bounds[1:] - len(END_MARKER)])
+    scans = np.column_stack([bounds[:-1] + images.headers[:, SCAN_START], bounds[1:] - len(END_OF_IMAGE)])
     return copies, _uninterrupted(joined, scans, spare.view(bool))
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from cnnreg.images import probe
+from cnnreg.images.jpeg import END_OF_IMAGE
 from cnnreg.service.inference.batches import ImageBatch, Mask
-from cnnreg.service.inference.cuda.guarding import END_MARKER
 
 # Each side with its options. Above a megapixel, nvJPEG would read the Huffman codes by another method.
 _SAMPLES: list[tuple[int, dict[str, Any]]] = [
@@ -34,7 +34,7 @@ def fault(find_whole: FindWhole) -> str | None:
     if not find_whole(_batch(_files()))[0]:
         return "can't decode the commonest kind"
     for share in _KEPT_SHARES:
-        if find_whole(_batch([file[: int(share * len(file))] + END_MARKER for file in _files()])).any():
+        if find_whole(_batch([file[: int(share * len(file))] + END_OF_IMAGE for file in _files()])).any():
             return "would not notice a truncated one"
     return None
 
